@@ -1,0 +1,15 @@
+// Every kernel, for the builds that instantiate them: once per instruction set on the CPU.
+#pragma once
+
+#include "core/gradient_rules.h"
+#include "core/mlp_adapt.h"
+#include "core/outer_step.h"
+
+#define METAOPT_FOR_EACH_KERNEL(X) \
+  X(MultiTensor<FlagNonFinite>)    \
+  X(MultiTensor<Discount>)         \
+  X(MultiTensor<InnerStep>)        \
+  X(MultiTensor<OuterStep>)        \
+  X(AdvanceCounters)               \
+  X(MlpAdapt<float>)               \
+  X(MlpAdapt<double>)

@@ -1,0 +1,105 @@
+// Where one task's copy of an MLP lives in a team's workspace.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/activation.h"
+
+namespace metaopt {
+
+// A weight matrix, or a bias as a matrix of one row.
+struct Block {
+  int rows = 0, cols = 0;  // as stored in the workspace; no rows if there is no bias
+  bool adapts = false;
+  double rate = 0;
+  bool is_flipped = false;  // whether the caller's tensor is the transpose of what is stored
+  int pitch = 0;
+  int offset = 0;           // within each copy of the weights
+  int gradient_offset = 0;  // within the flat gradient
+};
+
+struct Layer {
+  int inputs, outputs;
+  Activation activation;
+  double negative_slope;
+  bool is_input_major;  // whether the caller's weight is [inputs, outputs], unlike nn.Linear's
+  bool has_bias;
+  Block weight = {}, bias = {};
+  bool runs_along_inputs = false;  // whether the stored weight is [outputs, inputs]
+  int pitch = 0;
+  int values = 0;  // the offset of the activations
+  int slopes = 0;  // of their derivatives, which the backward pass turns into deltas
+};
+
+// Offsets and sizes count elements of the compute type.
+struct MlpLayout {
+  int batch_rows;
+  int first_adapting;  // the backward pass stops at this layer
+  int copy_size;       // of one padded copy of the weights
+  int gradient_size;
+  int start, current, total;  // the meta-weights, the task's weights, and the summed gradients
+  int input_pitch, inputs, targets, upstream, one;
+  int picks, labels;  // ints, each in one element's room
+  int64_t size;
+};
+
+// Fills in the layers' shapes and offsets. They are usable only if `size` is below 2^31.
+template <class Device>
+MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) {
+  const auto pitch = [&](int cols) { return Device::pitch(cols, element_size); };
+  MlpLayout layout{};
+  const auto reserve = [&](int64_t rows, int64_t row_size) {
+    const int64_t offset = layout.size;
+    layout.size += rows * row_size;
+    return static_cast<int>(offset);
+  };
+  int64_t gradient_size = 0;
+  const auto place = [&](Block& block, int rows, int cols) {
+    block.rows = rows;
+    block.cols = cols;
+    block.pitch = pitch(cols);
+    block.offset = reserve(rows, block.pitch);
+    block.gradient_offset = static_cast<int>(gradient_size);
+    if (block.adapts) gradient_size += int64_t{rows} * cols;
+  };
+
+  const int depth = static_cast<int>(layers.size());
+  layout.batch_rows = batch_rows;
+  layout.first_adapting = depth;
+  for (int i = 0; i < depth; ++i) {
+    Layer& layer = layers[i];
+    // Rows of a few outputs would leave most of every SIMD register empty.
+    layer.runs_along_inputs = layer.outputs < 8 && layer.inputs > 4 * layer.outputs;
+    layer.weight.is_flipped = layer.runs_along_inputs == layer.is_input_major;
+    layer.runs_along_inputs ? place(layer.weight, layer.outputs, layer.inputs)
+                            : place(layer.weight, layer.inputs, layer.outputs);
+    place(layer.bias, layer.has_bias, layer.outputs);
+    if (layer.weight.adapts || layer.bias.adapts) {
+      layout.first_adapting = std::min(layout.first_adapting, i);
+    }
+  }
+  const int64_t copy_size = layout.size;
+  layout.copy_size = static_cast<int>(copy_size);
+  layout.gradient_size = static_cast<int>(gradient_size);
+  layout.current = reserve(1, copy_size);
+  layout.total = reserve(1, copy_size);
+
+  int widest = 0;
+  for (Layer& layer : layers) {
+    layer.pitch = pitch(layer.outputs);
+    layer.values = reserve(batch_rows, layer.pitch);
+    layer.slopes = reserve(batch_rows, layer.pitch);
+    widest = std::max(widest, layer.pitch);
+  }
+  layout.input_pitch = pitch(layers.front().inputs);
+  layout.inputs = reserve(batch_rows, layout.input_pitch);
+  layout.targets = reserve(batch_rows, layers.back().pitch);
+  layout.upstream = reserve(batch_rows, widest);
+  layout.picks = reserve(1, batch_rows);
+  layout.labels = reserve(1, batch_rows);
+  layout.one = reserve(1, 1);
+  return layout;
+}
+
+}  // namespace metaopt

@@ -1,0 +1,82 @@
+// The CPU's team: one thread with SIMD registers. See core/team.h.
+#pragma once
+
+#include "core/dtype.h"
+#include "cpu/matmul.h"
+
+#if defined(__clang__)
+#define METAOPT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define METAOPT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
+namespace metaopt::cpu {
+inline namespace METAOPT_TARGET {
+
+struct Team {
+  template <class T>
+  using Pack = cpu::Pack<T>;
+
+  template <class F>
+  void for_each(int n, const F& f) const {
+    for (int i = 0; i < n; ++i) f(i);
+  }
+
+  template <class F>
+  void for_each(int rows, int cols, const F& f) const {
+    for (int row = 0; row < rows; ++row) {
+      METAOPT_INDEPENDENT_ITERATIONS
+      for (int col = 0; col < cols; ++col) f(row, col);
+    }
+  }
+
+  template <class F>
+  void once(const F& f) const {
+    f();
+  }
+
+  template <class F>
+  auto sum(int n, const F& f) const {
+    decltype(f(0)) total = 0;
+    for (int i = 0; i < n; ++i) total += f(i);
+    return total;
+  }
+
+  template <class F, class... Stored>
+  void transform(int n, const F f, Stored*... operands) const {
+    METAOPT_INDEPENDENT_ITERATIONS
+    for (int i = 0; i < n; ++i) {
+      [&](Compute<Stored>... values) {
+        f(values...);
+        (store_if_mutable(operands + i, values), ...);
+      }(static_cast<Compute<Stored>>(operands[i])...);
+    }
+  }
+
+  template <class F, class... T>
+  void map_packs(int n, const F f, T*... operands) const {
+    constexpr int kStep = kLanes<std::common_type_t<T...>>;
+    for (int i = 0; i < n; i += kStep) {
+      [&](auto... packs) {
+        f(packs...);
+        (store_pack_if_mutable(operands + i, packs), ...);
+      }(load(operands + i)...);
+    }
+  }
+
+  template <class T>
+  void matmul(const Product<T>& product) const {
+    cpu::matmul(product);
+  }
+
+  void raise(int32_t* flag) const { __atomic_store_n(flag, 1, __ATOMIC_RELAXED); }
+
+ private:
+  template <class T, class V>
+  static void store_pack_if_mutable(T* destination, V pack) {
+    if constexpr (!std::is_const_v<T>) store(destination, pack);
+  }
+};
+
+}  // namespace METAOPT_TARGET
+}  // namespace metaopt::cpu

@@ -1,0 +1,157 @@
+// The GPU's team: one thread block. See core/team.h.
+//
+// This file uses only what tests/emulator/emulator.h provides, so that its logic runs without a
+// GPU.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace metaopt::cuda {
+
+inline constexpr int kWarpSize = 32;
+
+struct Team {
+  template <class T>
+  using Pack = T;
+
+  // An odd stride spreads a column over all banks of shared memory.
+  static int pitch(int cols) { return cols | 1; }
+
+  template <class F>
+  __device__ void for_each(int n, const F& f) const {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) f(i);
+    __syncthreads();
+  }
+
+  template <class F>
+  __device__ void for_each(int rows, int cols, const F& f) const {
+    for_each(rows * cols, [&](int i) { f(i / cols, i % cols); });
+  }
+
+  template <class F>
+  __device__ void once(const F& f) const {
+    for_each(1, [&](int) { f(); });
+  }
+
+  template <class F>
+  __device__ auto sum(int n, const F& f) const {
+    using T = decltype(f(0));
+    T total = 0;
+    for (int i = threadIdx.x; i < n; i += blockDim.x) total += f(i);
+    return sum_over_members(total);
+  }
+
+  template <class F, class... Stored>
+  __device__ void transform(int n, const F& f, Stored*... operands) const {
+    const bool is_aligned =
+        ((reinterpret_cast<uintptr_t>(operands) % sizeof(Packet<Stored, kPacket>) == 0) && ...);
+    const int packed = is_aligned ? n / kPacket * kPacket : 0;
+    transform_packets<kPacket>(packed, f, operands...);
+    transform_packets<1>(n - packed, f, (operands + packed)...);
+    __syncthreads();
+  }
+
+  template <class F, class... T>
+  __device__ void map_packs(int n, const F& f, T*... operands) const {
+    transform_packets<1>(n, f, operands...);
+    __syncthreads();
+  }
+
+  // Small products give each thread one element; large ones reuse b across four rows.
+  template <class T>
+  __device__ void matmul(const Product<T>& product) const {
+    const bool is_large = product.rows * product.cols >= 4 * static_cast<int>(blockDim.x);
+    is_large ? multiply<4>(product) : multiply<1>(product);
+  }
+
+  __device__ void raise(int32_t* flag) const { atomicOr(flag, 1); }
+
+ private:
+  static constexpr int kPacket = 4;
+
+  // Consecutive elements that move in one memory transaction.
+  template <class Stored, int kSize>
+  struct alignas(kSize * sizeof(Stored)) Packet {
+    std::remove_const_t<Stored> values[kSize];
+  };
+
+  template <int kSize, class F, class... Stored>
+  __device__ static void transform_packets(int n, const F& f, Stored*... operands) {
+    for (int i = threadIdx.x * kSize; i < n; i += blockDim.x * kSize) {
+      transform_packet<kSize>(
+          f, Operand<Stored, kSize>{
+                 operands + i, *reinterpret_cast<const Packet<Stored, kSize>*>(operands + i)}...);
+    }
+  }
+
+  template <class Stored, int kSize>
+  struct Operand {
+    Stored* address;
+    Packet<Stored, kSize> packet;
+    Compute<Stored> value = 0;
+
+    __device__ void widen(int lane) { value = static_cast<Compute<Stored>>(packet.values[lane]); }
+    __device__ void narrow(int lane) { store_if_mutable<Stored>(packet.values + lane, value); }
+    __device__ void store() const {
+      if constexpr (!std::is_const_v<Stored>) {
+        *reinterpret_cast<Packet<Stored, kSize>*>(address) = packet;
+      }
+    }
+  };
+
+  template <int kSize, class F, class... Operands>
+  __device__ static void transform_packet(const F& f, Operands... operands) {
+#pragma unroll
+    for (int lane = 0; lane < kSize; ++lane) {
+      (operands.widen(lane), ...);
+      f(operands.value...);
+      (operands.narrow(lane), ...);
+    }
+    (operands.store(), ...);
+  }
+
+  template <class T>
+  __device__ static T sum_over_members(T total) {
+    __shared__ T warp_totals[kWarpSize];
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      total += __shfl_xor_sync(0xffffffffu, total, distance);
+    }
+    if (threadIdx.x % kWarpSize == 0) warp_totals[threadIdx.x / kWarpSize] = total;
+    __syncthreads();
+    total = 0;
+    for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) total += warp_totals[warp];
+    __syncthreads();
+    return total;
+  }
+
+  template <int kRows, class T>
+  __device__ void multiply(const Product<T>& p) const {
+    for_each(ceil_div(p.rows, kRows), p.cols, [&](int band, int col) {
+      const int first = band * kRows;
+      T sums[kRows] = {};
+      for (int k = 0; k < p.depth; ++k) {
+        const T right = p.b(k, col);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) sums[i] += p.a(smaller(first + i, p.rows - 1), k) * right;
+      }
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i < p.rows) p.emit(first + i, col, sums[i]);
+      }
+    });
+  }
+};
+
+// The body of every launch. A block takes every gridDim.x-th team, and uses its shared memory as
+// the workspace unless `spilled` holds one in global memory for each block.
+template <class Kernel>
+__device__ void run_teams(const Kernel& kernel, int64_t teams, char* shared, char* spilled,
+                          int64_t stride) {
+  char* workspace = spilled ? spilled + blockIdx.x * stride : shared;
+  for (int64_t index = blockIdx.x; index < teams; index += gridDim.x) {
+    kernel(Team{}, index, workspace);
+    __syncthreads();
+  }
+}
+
+}  // namespace metaopt::cuda

@@ -1,0 +1,73 @@
+// What every operator verifies before a kernel sees a pointer.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace metaopt::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Tensors = std::vector<Tensor>;
+
+inline DType floating_dtype(const Tensor& tensor, const char* name) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::Float:
+      return DType::kFloat32;
+    case ScalarType::Double:
+      return DType::kFloat64;
+    case ScalarType::BFloat16:
+      return DType::kBFloat16;
+    case ScalarType::Half:
+      return DType::kFloat16;
+    default:
+      STD_TORCH_CHECK(false, name, " must be float32, float64, bfloat16 or float16");
+  }
+}
+
+inline ScalarType compute_type(ScalarType stored) {
+  return stored == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+}
+
+inline void check_device(const Tensor& tensor, const Tensor& reference, const char* name) {
+  STD_TORCH_CHECK(tensor.is_cuda() == reference.is_cuda() &&
+                      tensor.is_cpu() == reference.is_cpu() &&
+                      tensor.get_device_index() == reference.get_device_index(),
+                  name, " is on another device than the other operands");
+}
+
+inline void check_dtype(const Tensor& tensor, ScalarType dtype, const char* name) {
+  STD_TORCH_CHECK(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", not ",
+                  tensor.scalar_type());
+}
+
+// Narrows an argument that kernels hold in 32 bits.
+inline int checked_int(int64_t value, int64_t least, const char* name) {
+  constexpr int64_t kMost = int64_t{1} << 30;
+  STD_TORCH_CHECK(value >= least && value <= kMost, name, " must be between ", least, " and ",
+                  kMost, ", not ", value);
+  return static_cast<int>(value);
+}
+
+// The address of a tensor of one element.
+template <class T>
+T* scalar_pointer(const Tensor& tensor, const Tensor& reference, const char* name) {
+  check_device(tensor, reference, name);
+  check_dtype(tensor, torch::headeronly::CppTypeToScalarType<std::remove_const_t<T>>::value, name);
+  STD_TORCH_CHECK(tensor.numel() == 1, name, " must have one element");
+  if constexpr (std::is_const_v<T>) {
+    return static_cast<T*>(tensor.const_data_ptr());
+  } else {
+    return static_cast<T*>(tensor.mutable_data_ptr());
+  }
+}
+
+inline Tensor new_flag(const Tensor& resident) {
+  return torch::stable::new_zeros(resident, {}, ScalarType::Int);
+}
+
+}  // namespace metaopt::ops

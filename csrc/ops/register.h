@@ -1,0 +1,29 @@
+// The operators that exist on every device.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include "ops/mlp.h"
+#include "ops/multi_tensor.h"
+
+namespace metaopt::ops {
+
+template <class Library>
+void define_operators(Library& library) {
+  library.def(kAnyNonFinite);
+  library.def(kDiscount);
+  library.def(kInnerStep);
+  library.def(kOuterStep);
+  library.def(kMlpAdapt);
+}
+
+template <class Device, class Library>
+void implement_operators(Library& library) {
+  library.impl("any_nonfinite", TORCH_BOX(&any_nonfinite<Device>));
+  library.impl("discount_", TORCH_BOX(&discount_<Device>));
+  library.impl("inner_step_", TORCH_BOX(&inner_step_<Device>));
+  library.impl("outer_step_", TORCH_BOX(&outer_step_<Device>));
+  library.impl("mlp_adapt", TORCH_BOX(&mlp_adapt<Device>));
+}
+
+}  // namespace metaopt::ops

@@ -11,6 +11,9 @@
 //   transform(n, f, p...)    f(p[i]...) on values widened to their compute type; what f assigns is
 //                            stored through the pointers that are not const
 //   map_packs(n, f, p...)    the same on SIMD packs, for whole padded matrices in the workspace
+//   dot(n, a, b)             the inner product of two runs of a workspace matrix, like sum
+//   for_each_row(n, f)       f(i, lanes) for i in [0, n), in any order. `lanes` is the part of the
+//                            team that took i (a warp), and has its own once, dot and map_packs
 //   matmul(product)          see Product
 //   raise(flag)              sets *flag to 1; safe from any member of any team; no barrier
 //
@@ -31,9 +34,12 @@
 
 #if defined(__CUDACC__)
 #define METAOPT_DEVICE __device__
+#define METAOPT_OUTLINED __noinline__
 #define METAOPT_INLINE __host__ __device__ __forceinline__
 #else
 #define METAOPT_DEVICE
+// One copy of a large function. Only for templates on the team, which differ by instruction set.
+#define METAOPT_OUTLINED __attribute__((noinline, flatten))
 // Kernels are compiled once per instruction set. An out-of-line copy of a shared helper could be
 // the one that the linker keeps, and would then run on a processor that lacks its instructions.
 #define METAOPT_INLINE inline __attribute__((always_inline))

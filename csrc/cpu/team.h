@@ -65,6 +65,27 @@ struct Team {
   }
 
   template <class T>
+  T dot(int n, const T* a, const T* b) const {
+    constexpr int kStep = kLanes<T>;
+    Pack<T> sums[4] = {};  // independent, to hide the latency of an FMA
+    for (; n >= 4 * kStep; n -= 4 * kStep, a += 4 * kStep, b += 4 * kStep) {
+      unroll<4>([&](auto i) { sums[i] += load(a + i * kStep) * load(b + i * kStep); });
+    }
+    for (; n >= kStep; n -= kStep, a += kStep, b += kStep) sums[0] += load(a) * load(b);
+    if (n > 0) {
+      Pack<Bits<T>> lanes;
+      unroll<kStep>([&](auto lane) { lanes[int{lane}] = lane; });
+      sums[2] += lanes < n ? load(a) * load(b) : Pack<T>{};
+    }
+    return sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  template <class F>
+  void for_each_row(int n, const F& f) const {
+    for (int i = 0; i < n; ++i) f(i, *this);
+  }
+
+  template <class T>
   void matmul(const Product<T>& product) const {
     cpu::matmul(product);
   }

@@ -10,6 +10,38 @@ namespace metaopt::cuda {
 
 inline constexpr int kWarpSize = 32;
 
+// The part of a team that takes one row in Team::for_each_row.
+struct Warp {
+  template <class F>
+  __device__ void once(const F& f) const {
+    if (lane() == 0) f();
+    __syncwarp();
+  }
+
+  template <class T>
+  __device__ T dot(int n, const T* a, const T* b) const {
+    T total = 0;
+    for (int i = lane(); i < n; i += kWarpSize) total += a[i] * b[i];
+    return sum_over_lanes(total);
+  }
+
+  template <class F, class... T>
+  __device__ void map_packs(int n, const F& f, T*... operands) const {
+    for (int i = lane(); i < n; i += kWarpSize) f(operands[i]...);
+    __syncwarp();
+  }
+
+  template <class T>
+  __device__ static T sum_over_lanes(T total) {
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      total += __shfl_xor_sync(0xffffffffu, total, distance);
+    }
+    return total;
+  }
+
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+};
+
 struct Team {
   template <class T>
   using Pack = T;
@@ -54,6 +86,17 @@ struct Team {
   template <class F, class... T>
   __device__ void map_packs(int n, const F& f, T*... operands) const {
     transform_packets<1>(n, f, operands...);
+    __syncthreads();
+  }
+
+  template <class T>
+  __device__ T dot(int n, const T* a, const T* b) const {
+    return sum(n, [&](int i) { return a[i] * b[i]; });
+  }
+
+  template <class F>
+  __device__ void for_each_row(int n, const F& f) const {
+    for (int i = threadIdx.x / kWarpSize; i < n; i += blockDim.x / kWarpSize) f(i, Warp{});
     __syncthreads();
   }
 
@@ -113,9 +156,7 @@ struct Team {
   template <class T>
   __device__ static T sum_over_members(T total) {
     __shared__ T warp_totals[kWarpSize];
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      total += __shfl_xor_sync(0xffffffffu, total, distance);
-    }
+    total = Warp::sum_over_lanes(total);
     if (threadIdx.x % kWarpSize == 0) warp_totals[threadIdx.x / kWarpSize] = total;
     __syncthreads();
     total = 0;

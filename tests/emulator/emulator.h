@@ -46,6 +46,8 @@ inline constexpr emulator::Index blockDim{emulator::kBlockSize};
 
 inline void __syncthreads() { emulator::block_barrier.wait(); }
 
+inline void __syncwarp() { emulator::warps[threadIdx.x / emulator::kWarpSize].barrier.wait(); }
+
 inline int atomicOr(int* address, int bits) {
   return __atomic_fetch_or(address, bits, __ATOMIC_RELAXED);
 }

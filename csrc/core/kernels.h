@@ -1,11 +1,20 @@
 // Every kernel, for the builds that instantiate them: once per instruction set on the CPU.
 #pragma once
 
+#include "core/cca.h"
+#include "core/cca_rows.h"
 #include "core/gradient_rules.h"
 #include "core/mlp_adapt.h"
 #include "core/outer_step.h"
 
 #define METAOPT_FOR_EACH_KERNEL(X) \
+  X(CcaSolve)                      \
+  X(CcaPullBack)                   \
+  X(ChunkMoments<float>)           \
+  X(ChunkMoments<double>)          \
+  X(CombineMoments)                \
+  X(Displace<float>)               \
+  X(Displace<double>)              \
   X(MultiTensor<FlagNonFinite>)    \
   X(MultiTensor<Discount>)         \
   X(MultiTensor<InnerStep>)        \

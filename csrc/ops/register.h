@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include "ops/cca.h"
 #include "ops/mlp.h"
 #include "ops/multi_tensor.h"
 
@@ -10,6 +11,10 @@ namespace metaopt::ops {
 
 template <class Library>
 void define_operators(Library& library) {
+  library.def(kCcaSolve);
+  library.def(kCcaPullBack);
+  library.def(kCcaMoments);
+  library.def(kCcaDisplace);
   library.def(kAnyNonFinite);
   library.def(kDiscount);
   library.def(kInnerStep);
@@ -19,6 +24,10 @@ void define_operators(Library& library) {
 
 template <class Device, class Library>
 void implement_operators(Library& library) {
+  library.impl("cca_solve_kernel", TORCH_BOX(&cca_solve<Device>));
+  library.impl("cca_pull_back_kernel", TORCH_BOX(&cca_pull_back<Device>));
+  library.impl("cca_moments", TORCH_BOX(&cca_moments<Device>));
+  library.impl("cca_displace", TORCH_BOX(&cca_displace<Device>));
   library.impl("any_nonfinite", TORCH_BOX(&any_nonfinite<Device>));
   library.impl("discount_", TORCH_BOX(&discount_<Device>));
   library.impl("inner_step_", TORCH_BOX(&inner_step_<Device>));

@@ -1,0 +1,9 @@
+"""Layers. Each has a twin in :mod:`metaopt.nn.functional`."""
+
+from metaopt.nn import functional
+from metaopt.nn.cca import CCAProx
+from metaopt.nn.laplacian import LaplacianProx
+from metaopt.nn.prox import Prox
+from metaopt.nn.shrinkage import GroupLassoProx, L1Prox
+
+__all__ = ["CCAProx", "GroupLassoProx", "L1Prox", "LaplacianProx", "Prox", "functional"]

@@ -1,0 +1,68 @@
+"""Argument checks that the proximal layers share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def check_positive(name: str, value: float) -> None:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} is not learnable here: pass a number")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+
+
+def check_count(name: str, value: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
+def check_floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
+    if tensor.dim() < min_dims:
+        layout = "[..., rows, columns]" if min_dims == 2 else "[..., columns]"
+        raise ValueError(f"{name} must have shape {layout}, not {list(tensor.shape)}")
+
+
+def check_mask(mask: Tensor | None, rows: torch.Size) -> None:
+    if mask is None:
+        return
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must be boolean, with True for the real rows, not {mask.dtype}")
+    if mask.shape != rows:
+        raise ValueError(f"mask must have shape {list(rows)}, not {list(mask.shape)}")
+
+
+def check_rank(rank: int | None, dim_x: int, dim_y: int) -> int:
+    """The rank to use: the narrower width, unless one is given."""
+    narrower = min(dim_x, dim_y)
+    if narrower < 1:
+        raise ValueError("each view needs at least one column")
+    if rank is None:
+        return narrower
+    check_count("rank", rank)
+    if rank > narrower:
+        raise ValueError(f"rank {rank} is larger than the narrower view's {narrower} columns")
+    return rank
+
+
+def check_same_rows(x: Tensor, y: Tensor) -> None:
+    if x.shape[:-1] != y.shape[:-1]:
+        raise ValueError(
+            f"x and y must have the same rows, but their shapes are {list(x.shape)} and "
+            f"{list(y.shape)}"
+        )
+    if x.device != y.device:
+        raise ValueError(f"x is on {x.device} and y on {y.device}")
+
+
+def check_views(x: Tensor, y: Tensor, rank: int | None) -> int:
+    """Check that two views describe the same samples, and return the rank to use."""
+    check_floating("x", x, min_dims=2)
+    check_floating("y", y, min_dims=2)
+    check_same_rows(x, y)
+    return check_rank(rank, x.shape[-1], y.shape[-1])

@@ -1,0 +1,133 @@
+"""Derivatives of any order at the solution of a fixed-point equation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import vjp
+
+from metaopt.ops.precision import no_autocast
+
+Map = Callable[..., Tensor]
+
+KRYLOV_SIZE = 50
+MAX_RESTARTS = 100
+
+
+def opaque(solver: Map, *args: Tensor) -> Tensor:
+    """``solver(*args)`` as a constant. The solver gets plain tensors, even under ``vmap``."""
+    result: Tensor = _Opaque.apply(solver, *(arg.detach() for arg in args))  # type: ignore[no-untyped-call]
+    return result
+
+
+def fixed_point(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
+    """Give the solution of ``x = update(x, *args)`` its derivatives in ``args``.
+
+    The backward pass solves a linear fixed-point equation and passes its solution through this
+    same function, so it can be differentiated in turn.
+    """
+    result: Tensor = _FixedPoint.apply(update, solution, *args)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(solver: Map, *args: Tensor) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            return solver(*(arg.clone() if arg.is_inference() else arg for arg in args))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], solver: Map, *args: Tensor) -> Any:
+        pairs = list(zip(args, dims[1:], strict=True))
+        results = [
+            opaque(solver, *(arg if dim is None else arg.select(dim, i) for arg, dim in pairs))
+            for i in range(info.batch_size)
+        ]
+        return torch.stack(results), 0
+
+
+class _FixedPoint(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
+        return solution.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.update = inputs[0]
+        ctx.save_for_backward(output, *inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        update, (solution, *args) = ctx.update, ctx.saved_tensors
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+
+        def adjoint_update(u: Tensor, grad: Tensor, x: Tensor, *args: Tensor) -> Tensor:
+            pulled: Tensor = vjp(lambda x: update(x, *args), x)[1](u)[0]
+            return grad + pulled
+
+        def solve_adjoint(grad: Tensor, x: Tensor, *args: Tensor) -> Tensor:
+            pull_back = vjp(lambda x: update(x, *args), x)[1]
+            return gmres(lambda u: u - pull_back(u)[0], grad)
+
+        def update_wanted(*values: Tensor) -> Tensor:
+            given = dict(zip(wanted, values, strict=True))
+            result: Tensor = update(solution, *(given.get(i, arg) for i, arg in enumerate(args)))
+            return result
+
+        with no_autocast(grad):
+            adjoint = opaque(solve_adjoint, grad, solution, *args)
+            adjoint = fixed_point(adjoint_update, adjoint, grad, solution, *args)
+            pulled = vjp(update_wanted, *(args[i] for i in wanted))[1](adjoint)
+        grads = dict(zip(wanted, pulled, strict=True))
+        return None, None, *(grads.get(i) for i in range(len(args)))
+
+
+def gmres(matvec: Map, rhs: Tensor) -> Tensor:
+    """Solve ``matvec(x) = rhs`` to the precision of its type, by restarted GMRES.
+
+    A projection makes the system unsymmetric, which rules out conjugate gradients.
+    """
+    size = float(rhs.abs().max()) if rhs.numel() else 0.0
+    if not 0 < size < torch.inf:
+        return rhs.clone()  # A gradient scaler looks for infinities, so they must pass.
+    rhs = rhs / size
+    x, residual, eps = torch.zeros_like(rhs), rhs, torch.finfo(rhs.dtype).eps
+    for _ in range(MAX_RESTARTS):
+        x = x + _arnoldi_cycle(matvec, residual, eps * float(rhs.norm()))
+        previous, residual = residual, rhs - matvec(x)
+        rounding = eps * (rhs.norm() + x.norm())
+        stalled = residual.norm() > 0.9 * previous.norm()
+        if residual.norm() <= (32 if stalled else 2) * rounding:
+            return x * size
+    raise RuntimeError(
+        "Prox's backward pass did not converge: the solution is not a strict minimum, or it is "
+        "too ill-conditioned. Raise lam."
+    )
+
+
+def _arnoldi_cycle(matvec: Map, rhs: Tensor, tolerance: float) -> Tensor:
+    basis = rhs.new_empty(KRYLOV_SIZE + 1, rhs.numel())
+    hessenberg = torch.zeros(KRYLOV_SIZE + 1, KRYLOV_SIZE, dtype=torch.float64, device="cpu")
+    length = float(rhs.norm())
+    basis[0] = rhs.flatten() / length
+    for size in range(1, KRYLOV_SIZE + 1):
+        vector = matvec(basis[size - 1].view(rhs.shape)).flatten()
+        for _ in range(2):  # One pass of Gram-Schmidt loses orthogonality.
+            overlap = basis[:size] @ vector
+            vector = vector - overlap @ basis[:size]
+            hessenberg[:size, size - 1] += overlap.cpu()
+        hessenberg[size, size - 1] = remainder = float(vector.norm())
+        basis[size] = vector / remainder
+        q, r = torch.linalg.qr(hessenberg[: size + 1, :size], mode="complete")
+        if not length * abs(float(q[0, size])) > tolerance:
+            break
+    weights = torch.linalg.solve_triangular(r[:size], length * q[:1, :size].T, upper=True)
+    result: Tensor = weights.T.to(rhs) @ basis[:size]
+    return result.view(rhs.shape)

@@ -1,0 +1,16 @@
+"""The functions behind the layers of :mod:`metaopt.nn`."""
+
+from metaopt.nn.cca import cca_prox
+from metaopt.nn.correlation import canonical_correlation
+from metaopt.nn.laplacian import laplacian_prox
+from metaopt.nn.prox import prox
+from metaopt.nn.shrinkage import group_lasso_prox, l1_prox
+
+__all__ = [
+    "canonical_correlation",
+    "cca_prox",
+    "group_lasso_prox",
+    "l1_prox",
+    "laplacian_prox",
+    "prox",
+]

@@ -1,0 +1,182 @@
+"""Every proximal layer, inside what PyTorch wraps around a model."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+
+from metaopt.nn import CCAProx, GroupLassoProx, L1Prox, LaplacianProx, Prox
+from metaopt.nn.functional import canonical_correlation
+
+# torch's own compiler warns about its own use of torch.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+
+
+class Quartic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_weight = nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        return (self.log_weight.exp() * x**4).sum() / 4
+
+
+class TwoViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = CCAProx(3, 3, rank=2)
+
+    def forward(self, z):
+        return torch.cat(self.layer(*z.chunk(2, -1)), -1)
+
+
+class LearnedGraph(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = LaplacianProx()
+
+    def forward(self, z):
+        return self.layer(z, (z @ z.mT).sigmoid())
+
+
+LAYERS = {
+    "cca": TwoViews,
+    "prox": lambda: Prox(Quartic(), project=torch.relu),
+    "neighbors": lambda: LaplacianProx(neighbors=3),
+    "dense graph": LearnedGraph,
+    "l1": lambda: L1Prox(4.0),
+    "group lasso": lambda: GroupLassoProx(2.0, 2),
+}
+
+
+def model_around(name):
+    return nn.Sequential(nn.Linear(8, 6), LAYERS[name](), nn.Linear(6, 2))
+
+
+@pytest.fixture(params=LAYERS)
+def model(request, device):
+    return model_around(request.param).to(device)
+
+
+def output_and_gradients(model, x):
+    output = model(x)
+    return output, torch.autograd.grad(output.square().sum(), list(model.parameters()))
+
+
+def test_compiles_into_one_graph(model, device):
+    torch.compiler.reset()
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    for rows, training in [(12, True), (15, True), (12, False)]:
+        x = torch.randn(rows, 8, device=device)
+        expected = output_and_gradients(model.train(training), x)
+        assert_close(output_and_gradients(compiled.train(training), x), expected)
+    assert_close(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["cca", "prox", "neighbors", "l1"])
+def test_a_compiled_layer_follows_lam(name):
+    torch.compiler.reset()
+    layer, z = LAYERS[name](), torch.randn(12, 6)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for lam in (5.0, 3.0, 2.0):
+        getattr(layer, "layer", layer).lam = lam
+        assert_close(compiled(z), layer(z))
+
+
+def test_compiled_prox_refuses_to_lose_a_gradient():
+    weight = torch.ones(3, requires_grad=True)
+    layer = Prox(lambda x: (weight * x * x).sum())
+    with pytest.raises(RuntimeError, match="one of its parameters"):
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.ones(3))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_autocast_does_not_lower_the_precision_inside(model, training, device):
+    layer, z = model[1], torch.randn(12, 6, device=device).bfloat16().requires_grad_()
+    if isinstance(layer, LearnedGraph):
+        layer = layer.layer
+    layer(z)
+    layer.train(training)
+    expected = layer(z)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = layer(z)
+        assert model(torch.randn(12, 8, device=device)).dtype == torch.bfloat16
+    grad = torch.autograd.grad(result, z, z)
+    assert_close((result, grad), (expected, torch.autograd.grad(expected, z, z)), atol=0, rtol=0)
+
+
+def test_state_dict_round_trip(model, device):
+    x, file = torch.randn(12, 8, device=device), io.BytesIO()
+    restored = copy.deepcopy(model).eval()
+    model(x).square().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    restored.load_state_dict(torch.load(file, weights_only=True))
+    with torch.inference_mode():
+        assert_close(restored(x), model.eval()(x), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["autograd outside", "func.grad inside"])
+def test_vmap_over_weights_and_data_matches_a_loop(model, inside, device):
+    model.double()
+    x = torch.randn(3, 12, 8, dtype=torch.float64, device=device)
+    weights = {
+        name: (p + 0.1 * torch.randn(3, *p.shape, device=device)).detach().requires_grad_()
+        for name, p in model.named_parameters()
+    }
+
+    def loss(weights, x):
+        return functional_call(model, weights, x).square().sum()
+
+    looped = sum(loss({name: w[i] for name, w in weights.items()}, x[i]) for i in range(3))
+    expected = torch.autograd.grad(looped, list(weights.values()))
+    if inside:
+        result = torch.vmap(torch.func.grad(loss))(weights, x).values()
+    else:
+        result = torch.autograd.grad(torch.vmap(loss)(weights, x).sum(), list(weights.values()))
+    assert_close(tuple(result), expected)
+
+
+def test_vmap_advances_shared_running_moments_once(device):
+    mapped, stacked = TwoViews().to(device), TwoViews().to(device)
+    z = torch.randn(3, 12, 6, device=device)
+    assert_close(torch.vmap(mapped)(z), stacked(z))
+    assert_close(mapped.state_dict(), stacked.state_dict())
+    assert mapped.layer.num_batches_tracked == 1
+
+
+def test_correlation_compiles_and_maps(device):
+    x, y = torch.randn(2, 4, 12, 3, device=device)
+    compiled = torch.compile(canonical_correlation, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x, y), torch.vmap(canonical_correlation)(x, y))
+
+
+def test_every_operator_passes_opcheck(device):
+    ops, settings = torch.ops.metaopt, (3, 2, 10.0, 1e-4, True, 1e-7)
+    x, y = torch.randn(2, 9, 3, device=device), torch.randn(2, 9, 2, device=device)
+    mask, edges = x[..., 0] > -1, torch.randint(9, (2, 2, 5), device=device)
+    rows, mean, _, covariance = ops.cca_moments(x, y, None, None, mask)
+    shift, state, report = ops.cca_solve(covariance, rows, *settings)
+    buffers = list(CCAProx(3, 2).to(device).buffers())
+    layer = Prox(Quartic()).to(device)
+    z = torch.randn(2, 6, device=device, requires_grad=True)
+    calls = [
+        (ops.cca_moments, x, y, x, y, mask),
+        (ops.cca_displace, x, y, mean, shift, x, y, mean, shift.mT, mask),
+        (ops.cca_solve, covariance, rows, *settings),
+        (ops.cca_pull_back, state, covariance, *settings),
+        (ops.cca_track, *buffers, mean, covariance, report, 0.1),
+        (ops.cca_fixed_maps, covariance[0], *settings),
+        (ops.nearest_neighbors, x, 2),
+        (ops.laplacian_solve, x, edges, torch.rand(2, 5, device=device), 1.0),
+        (ops.laplacian_solve, x, None, torch.rand(2, 9, 9, device=device), 1.0),
+        (ops.prox, z, list(layer.parameters()), id(layer), 1.0),
+    ]
+    for operator, *args in calls:
+        assert set(torch.library.opcheck(operator, tuple(args)).values()) == {"SUCCESS"}

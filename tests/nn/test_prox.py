@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize
+from torch import nn
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import functional_call
+from torch.testing import assert_close
+
+from metaopt.nn import Prox
+from metaopt.nn.functional import prox
+
+
+class Softplus(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, 4)
+
+    def forward(self, x):
+        return nn.functional.softplus(2 * self.linear(x)).sum()
+
+
+def box(x):
+    return x.clamp(-0.5, 0.5)
+
+
+def sphere(x):
+    return x / x.norm(dim=-1, keepdim=True)
+
+
+@pytest.mark.parametrize("lam", [0.05, 1.0, 100.0])
+@pytest.mark.parametrize("project", [None, box])
+def test_matches_scipy(lam, project, device):
+    regularizer = Softplus(5).double()
+    z = torch.randn(5, dtype=torch.float64)
+
+    def objective(x):
+        x = torch.tensor(x, requires_grad=True)
+        value = lam / 2 * (x - z).square().sum() + regularizer(x)
+        return value.item(), torch.autograd.grad(value, x)[0].numpy()
+
+    bounds = [(-0.5, 0.5)] * 5 if project else None
+    found = minimize(objective, np.zeros(5), jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-15)
+    result = Prox(regularizer, lam, project).to(device)(z.to(device))
+    assert_close(result.cpu(), torch.tensor(found.x), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float64, 1e-10)])
+def test_a_stiff_quadratic_has_its_closed_form(dtype, tolerance, device):
+    curvature = torch.logspace(-1, 3, 200, dtype=dtype, device=device)
+    z = torch.randn_like(curvature, requires_grad=True)
+    x = prox(z, lambda x: (curvature * x * x).sum() / 2)
+    assert_close(x, z / (1 + curvature), atol=tolerance, rtol=0)
+    assert_close(torch.autograd.grad(x.sum(), z)[0], 1 / (1 + curvature), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("project", [None, box, sphere])
+def test_first_and_second_derivatives_reach_parameters(project, device):
+    layer = Prox(Softplus(3), 2.0, project).to(device, torch.float64)
+    z = torch.randn(2, 3, dtype=torch.float64, device=device, requires_grad=True)
+    weight = torch.randn(4, 3, dtype=torch.float64, device=device, requires_grad=True)
+
+    def call(z, weight):  # The layer has its own weight back by the time of the backward pass.
+        return functional_call(layer, {"regularizer.linear.weight": weight}, z)
+
+    assert gradcheck(call, (z, weight), fast_mode=True)
+    assert gradgradcheck(call, (z, weight), fast_mode=True)
+
+
+def test_derivatives_reach_what_closures_read(device):
+    def call(z, strength, radius):
+        weight = strength.exp()
+        return prox(z, lambda x: (weight * x**4).sum(), 1.0, lambda x: radius * sphere(x))
+
+    inputs = [
+        torch.tensor(value, dtype=torch.float64, device=device, requires_grad=True)
+        for value in ([1.0, -2.0, 0.5], [0.1, -1.0, 0.3], 0.8)
+    ]
+    assert gradcheck(call, inputs)
+    assert gradgradcheck(call, inputs, fast_mode=True)
+
+
+def test_a_barrier_keeps_the_solver_inside_its_domain(device):
+    z = torch.tensor([0.01, 1.0, 30.0], dtype=torch.float64, device=device)
+    assert_close(prox(z, lambda x: -x.log().sum()), (z + (z * z + 4).sqrt()) / 2)
+
+
+def test_an_infinite_gradient_passes_through_for_the_scaler(device):
+    z = torch.randn(3, device=device, requires_grad=True)
+    prox(z, lambda x: x.pow(4).sum()).backward(torch.full_like(z, torch.inf))
+    assert not z.grad.isfinite().any()
+
+
+@pytest.mark.parametrize(
+    ("layer", "error", "message"),
+    [
+        (Prox(lambda x: x.abs().sum()), RuntimeError, "must be smooth"),
+        (Prox(lambda x: x.pow(4).sum(), max_iterations=2), RuntimeError, "did not converge"),
+        (Prox(lambda x: x.square()), ValueError, "scalar"),
+        (Prox(lambda x: x.log().sum()), ValueError, "not finite"),
+        (Prox(torch.sum, project=torch.sum), ValueError, "its input's shape"),
+    ],
+)
+def test_failures_are_never_silent(layer, error, message):
+    with pytest.raises(error, match=message):
+        layer(torch.tensor([0.3, -2.0, 5.0]))

@@ -1,1 +1,20 @@
-"""Meta-learning with many tasks."""
+"""Meta-learning with many tasks, on fused C++ and CUDA kernels."""
+
+from metaopt import data, metrics, models, optim
+from metaopt.data.tasks import Tasks
+from metaopt.engines.task_loss import TaskLoss
+from metaopt.evaluation import Evaluation, evaluate
+from metaopt.learners import Learner, Reptile
+
+__all__ = [
+    "Evaluation",
+    "Learner",
+    "Reptile",
+    "TaskLoss",
+    "Tasks",
+    "data",
+    "evaluate",
+    "metrics",
+    "models",
+    "optim",
+]

@@ -1,6 +1,5 @@
 """Proximal maps with a closed form: the lasso and the group lasso."""
 
-import torch
 from torch import Tensor, nn
 
 from metaopt.nn._checks import check_count, check_floating, check_positive

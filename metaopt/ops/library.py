@@ -1,9 +1,10 @@
 """Loads the compiled operators, and says which tensors they can serve."""
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,15 @@ if HAS_CUDA_KERNELS:
 
 operators = torch.ops.metaopt
 
+_LIBRARY = torch.library.Library("metaopt", "IMPL")
 _PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
+
+
+def without_autograd(name: str) -> Callable[..., Any]:
+    """An operator that autograd never records, whatever the grad mode."""
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    operator: Callable[..., Any] = getattr(operators, name).default
+    return operator
 
 
 def has_kernels(tensors: Iterable[Tensor]) -> bool:

@@ -1,0 +1,202 @@
+"""A batch of tasks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaopt._trees import Tree, join_trees, map_tensors, signature, tensors_in
+
+_FIELDS = ("support_x", "support_y", "query_x", "query_y", "ids", "features")
+
+
+class Tasks:
+    """Support and query sets, in tensors of shape `[tasks, rows, ...]`.
+
+    An `x` is a tensor (`model(x)`), a tuple (`model(*x)`) or a mapping (`model(**x)`). A `y` may
+    be `None` for unsupervised tasks.
+
+    Args:
+        support_x: The inputs that each task adapts on.
+        support_y: Their targets.
+        query_x: The inputs that each task is tested on.
+        query_y: Their targets.
+        ids: An integer name for each task.
+        features: A description of each task.
+
+    Example:
+        >>> tasks = Tasks(torch.randn(8, 10, 3), torch.randn(8, 10, 1))
+        >>> len(tasks), len(tasks[2:5])
+        (8, 3)
+    """
+
+    is_ragged = False
+    """Whether the tasks differ in size, so that each field is a list. See `from_list`."""
+
+    def __init__(
+        self,
+        support_x: Tree,
+        support_y: Tree,
+        query_x: Tree = None,
+        query_y: Tree = None,
+        *,
+        ids: Tensor | Sequence[int] | None = None,
+        features: Tensor | None = None,
+    ) -> None:
+        self.support_x, self.support_y = _checked_set("support", support_x, support_y)
+        self.query_x, self.query_y = query_x, query_y
+        if query_x is not None or query_y is not None:
+            self.query_x, self.query_y = _checked_set("query", query_x, query_y)
+        first = tensors_in(self.support_x)[0]
+        self._count, self.device = first.shape[0], first.device
+        self.ids = None if ids is None else torch.as_tensor(ids, device=self.device)
+        self.features = features
+        self._check_fields()
+
+    @staticmethod
+    def from_list(
+        tasks: Iterable[Sequence[Tree]],
+        *,
+        ids: Tensor | Sequence[int] | None = None,
+        features: Tensor | None = None,
+    ) -> "Tasks":
+        """Batches `(support_x, support_y)` or `(support_x, support_y, query_x, query_y)` tuples.
+
+        The tasks may differ in size. Each field is then a list with one entry for each task.
+        """
+        items = [tuple(map(_plain, task)) for task in tasks]
+        if not items:
+            raise ValueError("the list of tasks is empty")
+        if any(len(item) != len(items[0]) or len(item) not in (2, 3, 4) for item in items):
+            raise ValueError(
+                "every task must be (support_x, support_y), "
+                "or every task (support_x, support_y, query_x, query_y)"
+            )
+        if len(set(map(signature, items))) == 1:
+            return Tasks(*join_trees(torch.stack, items), ids=ids, features=features)
+        return _RaggedTasks(items, ids, features)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> "Tasks":
+        """The chosen tasks. An integer gives a batch of one."""
+        if getattr(index, "ndim", None) == 0 or isinstance(index, int):
+            start = range(len(self))[index]  # type: ignore[index]
+            index = slice(start, start + 1)
+        return self._select(index)
+
+    def __iter__(self) -> Iterator["Tasks"]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Tasks({len(self)} tasks on {self.device})"
+
+    def to(self, *args: Any, **kwargs: Any) -> "Tasks":
+        """Like `Module.to`: a dtype applies only to floating-point tensors."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*args, **kwargs)
+            device, _, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+            return tensor.to(device, non_blocking=non_blocking)
+
+        return self.map(convert)
+
+    def pin_memory(self) -> "Tasks":
+        return self.map(Tensor.pin_memory)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Tasks":
+        """The tasks that result from applying `function` to every tensor."""
+        return Tasks(**{name: map_tensors(function, getattr(self, name)) for name in _FIELDS})
+
+    def groups(self) -> Sequence[tuple[Tensor | None, "Tasks"]]:
+        """Stacks of equally sized tasks with their positions, which are `None` for all in order."""
+        return ((None, self),)
+
+    def _select(self, index: Any) -> "Tasks":
+        return self.map(lambda tensor: tensor[index])
+
+    def _check_fields(self) -> None:
+        for name in _FIELDS:
+            for tensor in tensors_in(getattr(self, name)):
+                if tensor.shape[:1] != (self._count,):
+                    raise ValueError(
+                        f"support_x holds {self._count} tasks, but {name} has shape "
+                        f"{tuple(tensor.shape)}: the first dimension must be the task"
+                    )
+                if tensor.device != self.device:
+                    raise ValueError(
+                        f"support_x is on device {self.device}, but {name} is on {tensor.device}"
+                    )
+
+
+class _RaggedTasks(Tasks):
+    is_ragged = True
+
+    def __init__(
+        self,
+        items: list[tuple[Tree, ...]],
+        ids: Tensor | Sequence[int] | None,
+        features: Tensor | None,
+    ) -> None:
+        singles = [Tasks.from_list([item]) for item in items]
+        if len(devices := {single.device for single in singles}) > 1:
+            raise ValueError(f"the tasks are on several devices: {sorted(map(str, devices))}")
+        if len({single.query_x is None for single in singles}) > 1:
+            raise ValueError("some tasks have a query set and some have none")
+        for name, values in (("ids", ids), ("features", features)):
+            if values is not None and len(values) != len(items):
+                raise ValueError(f"there are {len(items)} tasks, but {len(values)} {name}")
+        self._items, self._count, self.device = items, len(items), singles[0].device
+        for position, name in enumerate(_FIELDS[:4]):
+            is_given = getattr(singles[0], name) is not None
+            setattr(self, name, [item[position] for item in items] if is_given else None)
+        self.ids = None if ids is None else torch.as_tensor(ids, device=self.device)
+        self.features = features
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Tasks:
+        items, ids, features = map_tensors(function, (self._items, self.ids, self.features))
+        return Tasks.from_list(items, ids=ids, features=features)
+
+    def groups(self) -> Sequence[tuple[Tensor | None, Tasks]]:
+        return [(torch.tensor(members), self._select(members)) for members in self._members]
+
+    @cached_property
+    def _members(self) -> list[list[int]]:
+        by_size: dict[str, list[int]] = {}
+        for position, item in enumerate(self._items):
+            by_size.setdefault(signature(item), []).append(position)
+        return list(by_size.values())
+
+    def _select(self, index: Any) -> Tasks:
+        ids, features = map_tensors(lambda tensor: tensor[index], (self.ids, self.features))
+        items = [self._items[position] for position in torch.arange(len(self))[index].tolist()]
+        return Tasks.from_list(items, ids=ids, features=features)
+
+
+def _plain(tree: Tree) -> Tree:
+    """Turns a mapping of any class, such as a tokenizer's output, into one that can be walked."""
+    return dict(tree) if not isinstance(tree, Tensor) and isinstance(tree, Mapping) else tree
+
+
+def _checked_set(name: str, x: Tree, y: Tree) -> tuple[Tree, Tree]:
+    x, y = _plain(x), _plain(y)
+    inputs = tensors_in(x)
+    if not inputs:
+        raise TypeError(f"{name}_x must be or hold tensors, not {type(x).__name__}")
+    if y is not None and not tensors_in(y):
+        raise TypeError(f"{name}_y must be None, or be or hold tensors, not {type(y).__name__}")
+    shape = tuple(inputs[0].shape)
+    if len(shape) < 2:
+        raise ValueError(f"{name}_x must be [tasks, rows, ...], but has shape {shape}")
+    if 0 in shape[:2]:
+        raise ValueError(f"{name}_x is empty: it has {shape[0]} tasks of {shape[1]} rows")
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and y.shape[:2] != shape[:2]:
+        raise ValueError(
+            f"{name}_x and {name}_y must have the same tasks and rows, "
+            f"but their shapes are {shape} and {tuple(y.shape)}"
+        )
+    return x, y

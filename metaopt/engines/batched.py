@@ -1,0 +1,108 @@
+"""Many tasks and all points at once: the forward pass runs under vmap, and autograd outside it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from metaopt._trees import Tree, index_tensors, replace_tensors, tensors_in
+from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights
+from metaopt.engines.purity import expecting_purity
+from metaopt.engines.runs import Buffers, Runs
+
+
+class BatchedRuns(Runs):
+    """Every tensor that differs between runs leads with `[tasks, points]`."""
+
+    def __init__(self, job: Job, chunk: Chunk) -> None:
+        super().__init__(job, chunk)
+        self.shape = len(chunk.tasks), len(job.points)
+        self._values: dict[Tensor, Tensor] = {}  # parameters and buffers that lead with `shape`
+        self._shared: dict[Tensor, Tensor] = {}  # parameters that are the same in every run
+        for param, rate, *values in zip(job.survey.params, job.rates, *job.points, strict=True):
+            if rate is None and all(value is values[0] for value in values):
+                self._shared[param] = values[0].detach()
+            else:
+                stacked = torch.stack([value.detach() for value in values])
+                self._values[param] = stacked.expand(*self.shape, *param.shape)
+        self._params = [job.survey.params[index] for index in self._adapting]
+        self.start = [self._values[param] for param in self._params]
+        self._places = [
+            (module._parameters, name, param)
+            for module in job.survey.modules
+            for name, param in module._parameters.items()
+            if param is not None
+        ] + [(slot.owner._buffers, slot.name, slot.buffer) for slot in self._slots]
+
+    @contextmanager
+    def _holding(self, weights: Weights, buffers: Buffers) -> Iterator[Weights]:
+        leaves = [weight.detach().requires_grad_() for weight in weights]
+        self._values.update(zip(self._params, leaves, strict=True))
+        for _, _, buffer in self._slots:
+            # Counters stay unbatched, because layers read them as Python numbers.
+            if buffer.is_floating_point():
+                value = buffers.get(buffer, buffer).expand(*self.shape, *buffer.shape)
+                self._values[buffer] = value.clone(memory_format=torch.contiguous_format)
+            else:
+                self._shared[buffer] = buffer.clone()
+        yield leaves
+
+    def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
+        keys = list(self._values)
+        structure: list[Tree] = []
+
+        def run(values: list[Tensor], tensors: list[Tensor]) -> tuple[Weights, Weights]:
+            substitutes = self._shared | dict(zip(keys, values, strict=True))
+            try:
+                for registry, name, original in self._places:
+                    registry[name] = substitutes[original]  # type: ignore[assignment]
+                structure.append(function(*replace_tensors(data, tensors)))
+                return tensors_in(structure[0]), tensors_in([slot.read() for slot in self._slots])
+            finally:
+                for registry, name, original in self._places:
+                    registry[name] = original  # type: ignore[assignment]
+
+        # The data is repeated for each point: mse_loss, for one, mishandles mixed levels of vmap.
+        repeated = [t[:, None].expand(*self.shape, *t.shape[1:]) for t in tensors_in(data)]
+        over_runs = torch.vmap(torch.vmap(run, randomness="same"), randomness="different")
+        results, buffers = over_runs(list(self._values.values()), repeated)
+        advanced = {slot.buffer: value for slot, value in zip(self._slots, buffers, strict=True)}
+        return replace_tensors(structure[0], results), advanced
+
+    def _gradient(self, scalar: Tensor, leaves: Weights, create_graph: bool) -> Weights:
+        # A parameter that the model also keeps in a list or a closure has escaped substitution.
+        if not any(self._is_used) and scalar.requires_grad:
+            found = torch.autograd.grad(scalar, self._params, allow_unused=True, retain_graph=True)
+            if any(gradient is not None for gradient in found):
+                raise Unsupported("the model or loss reaches a parameter outside its module")
+        return super()._gradient(scalar, leaves, create_graph)
+
+
+@contextmanager
+def _attempt(job: Job, chunk: Chunk) -> Iterator[None]:
+    """Any failure becomes `Unsupported`. If the fault is the user's, the loop engine shows it."""
+    # vmap's own fallback is a slow loop that warns at every call.
+    had_fallback = torch._C._functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
+    torch._C._functorch._set_vmap_fallback_enabled(False)  # type: ignore[attr-defined]
+    try:
+        with expecting_purity(job.survey, chunk.tasks.device):
+            yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise Unsupported(f"under vmap it raises {type(error).__name__}: {reason}") from error
+    finally:
+        torch._C._functorch._set_vmap_fallback_enabled(had_fallback)  # type: ignore[attr-defined]
+
+
+def outcome(job: Job, method: Method, chunk: Chunk) -> Outcome:
+    with _attempt(job, chunk):
+        return BatchedRuns(job, chunk).outcome(method)
+
+
+def prediction(job: Job, chunk: Chunk) -> Tree:
+    with _attempt(job, chunk):
+        runs = BatchedRuns(job, chunk)
+        return index_tensors(runs.predict(runs.adapt().weights), (slice(None), 0))

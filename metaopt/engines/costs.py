@@ -1,0 +1,81 @@
+"""When a faster-looking engine is in fact slower, and how many tasks fit in one batched pass.
+
+These rules read only sizes and the thread count, never a clock, so the choice is repeatable.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from metaopt.engines.job import Chunk, Job, Unsupported
+from metaopt.engines.loop import SingleRun
+from metaopt.engines.randomness import rehearsal
+from metaopt.ops.mlp import FusedMlp
+
+_MOST_TASKS = 100
+_CHUNK_BYTES = {"cpu": 64 << 20}
+_ACCELERATOR_CHUNK_BYTES = 1 << 30
+_CPU_BATCHING_BYTES = 2 << 20
+_SHARED_MEMORY_BYTES = 200 << 10
+_ONE_THREAD_MULTIPLICATIONS = 1 << 24
+
+
+class Footprint(NamedTuple):
+    """The bytes that one run keeps during one inner step."""
+
+    weights: int
+    activations: int
+
+
+def measure(job: Job, chunk: Chunk) -> Footprint:
+    """Takes one inner step on one task, and leaves no trace of it."""
+    saved: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
+            saved[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    run = SingleRun(replace(job, steps=1), next(iter(chunk.split(1))))
+    with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
+        run.adapt()
+    buffers = sum(buffer.nbytes for m in job.survey.modules for buffer in m.buffers(recurse=False))
+    # The weights, their gradient and its running total.
+    return Footprint(3 * sum(w.nbytes for w in run.start) + buffers, sum(saved.values()))
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def chunk_size(job: Job, chunk: Chunk, footprint: Footprint) -> int:
+    budget = _CHUNK_BYTES.get(chunk.tasks.device.type, _ACCELERATOR_CHUNK_BYTES)
+    return max(1, min(_MOST_TASKS, budget // max(1, sum(footprint) * len(job.points))))
+
+
+def check_batching_pays(job: Job, chunk: Chunk) -> None:
+    if len(chunk.tasks) * len(job.points) < 3:
+        raise Unsupported("there are too few tasks to repay vmap's overhead")
+    is_convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in job.survey.modules)
+    if chunk.tasks.device.type == "cpu" and is_convolutional:
+        raise Unsupported("on a CPU, batched convolutions are slower than a loop")
+
+
+def check_footprint_pays(chunk: Chunk, footprint: Footprint) -> None:
+    if chunk.tasks.device.type == "cpu" and sum(footprint) > _CPU_BATCHING_BYTES:
+        raise Unsupported("on a CPU, a model this large is faster one task at a time")
+
+
+def check_fusing_pays(job: Job, chunk: Chunk, plan: FusedMlp) -> None:
+    x = chunk.tasks.support_x
+    rows = job.batch_size or x.shape[1]
+    if x.is_cuda:
+        values = 3 * plan.weight_count + 2 * rows * plan.unit_count
+        if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
+            raise Unsupported("the model is too large for a GPU's shared memory")
+    elif rows * plan.weight_count > _ONE_THREAD_MULTIPLICATIONS and (
+        2 * len(chunk.tasks) * len(job.points) < torch.get_num_threads()
+    ):
+        raise Unsupported("there are too few tasks to give every thread one")

@@ -1,0 +1,80 @@
+"""A model together with its loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from metaopt._trees import Tree
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+class TaskLoss(nn.Module):
+    """The loss of `model` on one task's batch: `loss_fn(model(x), y)`.
+
+    Passing it to `VRReptile.step` in place of a closure lets all tasks run together.
+
+    Example:
+        >>> import torch
+        >>> task_loss = TaskLoss(nn.Linear(3, 1), F.mse_loss)
+        >>> task_loss(torch.randn(10, 3), torch.randn(10, 1)).shape
+        torch.Size([])
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        super().__init__()
+        check_model_and_loss(model, loss_fn)
+        self.model = model
+        self.loss_fn = loss_fn
+
+    def forward(self, x: Tree, y: Tree) -> Tensor:
+        return task_loss(self.model, self.loss_fn, x, y)
+
+
+def check_model_and_loss(model: object, loss_fn: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if not callable(loss_fn) or isinstance(loss_fn, type):
+        raise TypeError(f"loss_fn must be a function or a module instance, not {loss_fn!r}")
+
+
+def call_model(model: nn.Module, x: Tree) -> Any:
+    if isinstance(x, Tensor):
+        return model(x)
+    return model(**x) if isinstance(x, Mapping) else model(*x)
+
+
+def task_loss(model: nn.Module, loss_fn: LossFunction, x: Tree, y: Tree) -> Tensor:
+    output = call_model(model, x)
+    if isinstance(output, Tensor) and isinstance(y, Tensor) and output.shape != y.shape:
+        with _RefuseBroadcasting():
+            loss = loss_fn(output, y)
+    else:
+        loss = loss_fn(output, y)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"loss_fn must return a scalar tensor, not {found}")
+    return loss.reshape(())
+
+
+class _RefuseBroadcasting(TorchFunctionMode):
+    """torch only warns when a regression loss compares `[n]` targets with `[n, 1]` outputs."""
+
+    _LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func in self._LOSSES and args[0].shape != args[1].shape:
+            raise ValueError(
+                f"{func.__name__} would broadcast outputs of shape {tuple(args[0].shape)} against "
+                f"targets of shape {tuple(args[1].shape)}: give both the same shape"
+            )
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,106 @@
+"""Scores a learner on unseen tasks."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from metaopt._trees import index_tensors
+from metaopt.data.tasks import Tasks
+from metaopt.learners.base import Learner
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every task's score, in order, as float64 on the CPU."""
+
+    per_task: Tensor
+    higher_is_better: bool | None
+
+    @property
+    def mean(self) -> float:
+        return self.per_task.mean().item()
+
+    @property
+    def ci95(self) -> float:
+        """Half the width of the mean's 95% interval: 1.96 standard errors. NaN for one task."""
+        count = len(self.per_task)
+        return 1.96 * self.per_task.std().item() / math.sqrt(count) if count > 1 else math.nan
+
+    def worst(self, fraction: float = 0.1) -> float:
+        """The mean score of the worst `fraction` of the tasks, rounded up. NaN counts as worst."""
+        if not 0 < fraction <= 1:
+            raise ValueError(f"fraction must be in (0, 1], not {fraction}")
+        if self.higher_is_better is None:
+            raise ValueError(
+                "it is not known which direction of this metric is worse: "
+                "pass higher_is_better=True or False to evaluate()"
+            )
+        sign = -1 if self.higher_is_better else 1
+        count = max(1, math.ceil(round(fraction * len(self.per_task), 9)))
+        return sign * (sign * self.per_task).topk(count).values.mean().item()
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g} +/- {self.ci95:.2g} over {len(self.per_task)} tasks"
+
+
+def evaluate(
+    learner: Learner,
+    task_batches: Tasks | Iterable[Tasks],
+    metric: Callable[[Any, Any], Tensor | float],
+    *,
+    higher_is_better: bool | None = None,
+    inner_steps: int | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Adapts to each task in eval mode, and scores its query set. It changes no state.
+
+    Args:
+        learner: What to evaluate. Batches are moved to its device.
+        task_batches: Tasks with query sets.
+        metric: `metric(output, y)` scores one task.
+        higher_is_better: What `Evaluation.worst` needs to know. It is known already for
+            `metaopt.metrics`, torch's losses and the learner's own loss.
+        inner_steps: Overrides the learner's.
+        progress: Whether to show a progress bar.
+    """
+    if higher_is_better is None:
+        is_loss = metric is learner.loss_fn or getattr(metric, "__module__", None) in _LOSS_MODULES
+        higher_is_better = getattr(metric, "higher_is_better", False if is_loss else None)
+    batches = [task_batches] if isinstance(task_batches, Tasks) else task_batches
+    scores: list[float] = []
+    with learner.evaluating(), torch.no_grad():
+        for batch in tqdm(batches, desc="evaluate", unit="batch", disable=not progress):
+            if not isinstance(batch, Tasks):
+                raise TypeError(f"task_batches must yield Tasks, not {type(batch).__name__}")
+            scores += _score(learner, batch.to(learner.device), metric, inner_steps)
+    if not scores:
+        raise ValueError("task_batches is empty")
+    return Evaluation(torch.tensor(scores, dtype=torch.float64), higher_is_better)
+
+
+_LOSS_MODULES = ("torch.nn.functional", "torch.nn.modules.loss")
+
+
+def _score(
+    learner: Learner,
+    tasks: Tasks,
+    metric: Callable[[Any, Any], Tensor | float],
+    inner_steps: int | None,
+) -> list[float]:
+    outputs = learner.predict(tasks, inner_steps)
+    scores = []
+    for index in range(len(tasks)):
+        output, y = (
+            tree[index] if tasks.is_ragged and tree is not None else index_tensors(tree, index)
+            for tree in (outputs, tasks.query_y)
+        )
+        score = torch.as_tensor(metric(output, y), dtype=torch.float64)
+        if score.numel() != 1:
+            raise ValueError(f"metric must return one number for a task, not {tuple(score.shape)}")
+        scores.append(score.reshape(()))
+    return torch.stack(scores).tolist()

@@ -1,0 +1,136 @@
+"""The fused inner loop of an MLP."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from metaopt.ops.counters import FaultMonitor
+from metaopt.ops.library import compute_dtype, without_autograd
+
+_mlp_adapt = without_autograd("mlp_adapt")
+_faults = FaultMonitor()
+
+
+class Activation(enum.IntEnum):
+    IDENTITY = 0
+    RELU = 1
+    LEAKY_RELU = 2
+    TANH = 3
+    SIGMOID = 4
+    SILU = 5
+    GELU = 6
+    GELU_TANH = 7
+
+
+class LossKind(enum.IntEnum):
+    SQUARED_ERROR = 0
+    CROSS_ENTROPY = 1
+    BINARY_WITH_LOGITS = 2
+    BINARY = 3
+
+
+class Layer(NamedTuple):
+    """A linear map and its activation. `weight` and `bias` index a point's tensors."""
+
+    inputs: int
+    outputs: int
+    is_input_major: bool
+    weight: int
+    bias: int | None = None
+    activation: Activation = Activation.IDENTITY
+    negative_slope: float = 0.0
+
+
+class Loss(NamedTuple):
+    kind: LossKind
+    is_mean: bool
+    scale: float = 1.0
+    ignore_index: int = -100
+
+
+class Network(NamedTuple):
+    layers: tuple[Layer, ...]
+    loss: Loss
+
+
+class FusedMlp:
+    """A network with its inner rates, encoded once for the kernel.
+
+    Attributes:
+        tensors: The indices of the tensors that the network reads.
+        adapting: Those that have a rate, in the order of the flat gradient.
+        weight_count: The number of values in the weight matrices.
+        unit_count: The number of inputs and activations in one row.
+    """
+
+    _ABSENT, _FIXED, _ADAPTING = range(3)
+
+    def __init__(self, network: Network, rates: Sequence[float | None]) -> None:
+        self.network = network
+        self.tensors: list[int] = []
+        self._codes: list[int] = []
+        self._constants: list[float] = []
+        for layer in network.layers:
+            self._codes += [layer.inputs, layer.outputs, int(layer.activation)]
+            self._codes.append(int(layer.is_input_major))
+            self._constants.append(layer.negative_slope)
+            for index in (layer.weight, layer.bias):
+                rate = None if index is None else rates[index]
+                self._constants.append(rate or 0.0)
+                if index is None:
+                    self._codes.append(self._ABSENT)
+                else:
+                    self._codes.append(self._FIXED if rate is None else self._ADAPTING)
+                    self.tensors.append(index)
+        self.adapting = [index for index in self.tensors if rates[index] is not None]
+        self.weight_count = sum(layer.inputs * layer.outputs for layer in network.layers)
+        self.unit_count = network.layers[0].inputs + sum(layer.outputs for layer in network.layers)
+
+    def adapt(
+        self,
+        points: Sequence[Sequence[Tensor]],
+        x: Tensor,
+        y: Tensor,
+        *,
+        positions: Tensor | None,
+        steps: int,
+        batch_rows: int,
+        seed: int,
+        draw: int,
+        per_task: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Takes `steps` SGD steps on every task from every point.
+
+        Returns:
+            The last step's losses, `[points, tasks]`, and `scale` times the sum of the inner
+            gradients: `[points, tasks, size]` if `per_task`, else `[points, size]`.
+        """
+        kind, is_mean, loss_scale, ignore_index = self.network.loss
+        losses, gradients, fault = _mlp_adapt(
+            [point[index] for point in points for index in self.tensors],
+            *(self._codes, self._constants, x, y, positions),
+            *(int(kind), is_mean, loss_scale, ignore_index),
+            *(steps, batch_rows, seed, draw, per_task, scale),
+        )
+        if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and _faults.has_fault(fault):
+            when = "" if x.is_cpu else " in this or an earlier step, whose gradient was made NaN"
+            if kind is LossKind.BINARY:
+                raise ValueError(f"a binary cross-entropy target is not between 0 and 1{when}")
+            classes = self.network.layers[-1].outputs
+            raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
+        return losses, gradients
+
+
+@torch.library.register_fake("metaopt::mlp_adapt")
+def _(
+    starts: list[Tensor], codes: list[int], constants: list[float], x: Tensor, *options: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
+    size = sum(s.numel() for s, role in zip(starts, roles, strict=False) if role == 2)
+    losses = x.new_empty(len(starts) // len(roles), len(x), dtype=compute_dtype(starts[0].dtype))
+    leading = losses.shape if options[-2] else losses.shape[:1]
+    return losses, losses.new_empty(*leading, size), x.new_empty((), dtype=torch.int32)

@@ -1,0 +1,96 @@
+"""Runs the user's own forward and backward code at other weights than the current ones."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from metaopt.learners.closure import Gradients
+
+
+def assign(params: list[Tensor], values: list[Tensor]) -> None:
+    if params:
+        with torch.no_grad():
+            torch._foreach_copy_(params, values)
+    # Autocast would go on using its casts of the old values.
+    torch.clear_autocast_cache()
+
+
+@contextmanager
+def weights_restored(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Gives copies of the parameters, and writes them back however the block ends.
+
+    Values are copied, not swapped, so that an interrupt at any moment loses nothing, and so that
+    whatever holds the parameters' addresses (cuDNN, CUDA graphs, DDP) stays right.
+    """
+    saved = [param.detach().clone() for param in params]
+    try:
+        yield saved
+    finally:
+        assign(params, saved)
+
+
+@contextmanager
+def holding(params: list[Tensor], values: Mapping[int, Tensor]) -> Iterator[None]:
+    """For a while, the parameters whose `id` is in `values` hold those values."""
+    moved = [param for param in params if id(param) in values]
+    with weights_restored(moved):
+        assign(moved, [values[id(param)] for param in moved])
+        yield
+
+
+def read_gradients(params: list[Tensor]) -> Gradients:
+    return {id(param): param.grad for param in params if param.grad is not None}
+
+
+def take_gradients(params: list[Tensor]) -> Gradients:
+    """Removes the gradients from the parameters."""
+    taken = read_gradients(params)
+    put_gradients(params, {})
+    # A view of one of DDP's buckets would be overwritten by the next backward pass.
+    return {key: g.clone() if g._is_view() else g for key, g in taken.items()}
+
+
+def put_gradients(params: list[Tensor], gradients: Gradients) -> None:
+    for param in params:
+        param.grad = gradients.get(id(param))
+
+
+class GradientWatch:
+    """Finds out what happens to the existing gradients before the next backward pass adds to them.
+
+    Attributes:
+        saw_backward: Whether a backward pass has reached any of the parameters.
+        are_intact: Whether all the gradients were untouched until then.
+        has_residue: With `find_residue`, whether any that was untouched is not zero.
+    """
+
+    def __init__(self, params: list[Tensor], *, find_residue: bool = False) -> None:
+        self.saw_backward = self.are_intact = self.has_residue = False
+        self._find_residue = find_residue
+        self._watched = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
+        # A hook goes when its node does. Unlike a tensor's hook, it ignores autograd.grad.
+        with torch.enable_grad():
+            self._nodes = [get_gradient_edge(p).node for p in params if p.requires_grad]
+        self._hooks = [node.register_prehook(self._before_accumulating) for node in self._nodes]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if not self.saw_backward:
+            self._look()
+
+    def are_in_place(self) -> bool:
+        return all(param.grad is gradient for param, gradient, _ in self._watched)
+
+    def _before_accumulating(self, _: object) -> None:
+        if not self.saw_backward:
+            self.saw_backward = True
+            self._look()
+
+    def _look(self) -> None:
+        untouched = [g for p, g, version in self._watched if p.grad is g and g._version == version]
+        self.are_intact = len(untouched) == len(self._watched)
+        self.has_residue = self._find_residue and any(gradient.any() for gradient in untouched)

@@ -1,0 +1,323 @@
+"""STORM, with SGD's or AdamW's step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from metaopt._checks import check_non_negative
+from metaopt.engines.buffers import BufferGuard
+from metaopt.engines.randomness import rehearsal
+from metaopt.learners.closure import Gradients, MetaClosure
+from metaopt.ops.multi_tensor import discount_
+from metaopt.optim.base import VarianceReduced
+from metaopt.optim.passes import (
+    GradientWatch,
+    holding,
+    put_gradients,
+    read_gradients,
+    take_gradients,
+)
+from metaopt.optim.state import Group
+
+_FORMS = """Use one of these forms:
+
+  opt.step(closure)          # the closure zeroes the gradients, computes the loss, calls backward
+
+  opt.zero_grad()
+  with opt.previous():
+      loss_fn(model(x), y).backward()
+  loss_fn(model(x), y).backward()
+  opt.step()
+
+  opt = {name}(params, ..., exact=False)   # one gradient a step; the loop needs no change"""
+
+
+class _Storm(VarianceReduced):
+    """The three ways in which a training loop hands STORM its gradients."""
+
+    # GradScaler then calls step() even after an overflow, with `grad_scale` and `found_inf` set.
+    _step_supports_amp_scaling = True
+
+    _block: str | None = None
+    """The call that has lent the parameters or their gradients to user code."""
+    _pair: GradientWatch | None = None
+    """Set from the end of `previous()` until the step."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step, and returns what `closure` returned at the current weights."""
+        try:
+            self._check_outside_blocks("step()")
+            params = self._prepare()
+            if closure is None:
+                return self._step_on_gradients(params)
+            if self._pair is not None:
+                self._abandon_pair()
+                raise self._misuse("step(closure) cannot follow previous()")
+            if isinstance(closure, MetaClosure):
+                return self._step_on_learner(params, closure)
+            return self._step_on_closure(params, closure)
+        except BaseException:
+            # GradScaler would not remove these, and would multiply the next scale by this one.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
+
+    @contextmanager
+    def previous(self) -> Iterator[None]:
+        """The block in which to compute the gradient at the previous weights.
+
+        On leaving, `.grad` has gained `-(1 - gamma)` times that gradient (nothing before the first
+        step), and the weights, buffers and random generators are as they were. The same pass at
+        the current weights must follow. `.grad` is then the whole increment of the estimate, so
+        unscaling, clipping, accumulation and DDP act on it as on any gradient.
+        """
+        self._check_outside_blocks("previous()")
+        params = self._prepare()
+        if self._needs_second_gradient():
+            self._check_order(params)
+        held = take_gradients(params)
+        try:
+            with self._lending("previous()"), BufferGuard() as buffers:
+                with self._at_previous_point(params):
+                    yield
+                buffers.restore()
+            gained = self._discounted(read_gradients(params))
+            held |= {key: g.add_(held[key]) if key in held else g for key, g in gained.items()}
+        finally:
+            put_gradients(params, held)
+        if gained:
+            self._pair = GradientWatch(params)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """The block in which the parameters hold the weights to evaluate and save.
+
+        With `exact=False` they otherwise hold a point that looks ahead of those. With `exact=True`
+        nothing changes.
+        """
+        self._check_outside_blocks("averaged()")
+        params = self._prepare()
+        iterates = {
+            id(param): param.detach() - state["lookahead"]
+            for param, state in self.state.items()
+            if "lookahead" in state
+        }
+        with self._lending("averaged()"), holding(params, iterates):
+            yield
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._abandon_pair()
+        super().zero_grad(set_to_none)
+
+    def state_dict(self) -> StateDict:
+        if self._block == "averaged()" and not self.param_groups[0]["exact"]:
+            raise RuntimeError(
+                "the optimizer's state does not go with the weights inside averaged(): "
+                "save checkpoints to resume from outside it"
+            )
+        return super().state_dict()
+
+    def _step_on_gradients(self, params: list[Tensor]) -> None:
+        gradients = read_gradients(params)
+        if gradients and self._needs_second_gradient():
+            if self._pair is None and self._answer_checkpoint_probe():
+                return
+            self._finish_pair()
+            if self._gradient_observer is not None:
+                raise RuntimeError(
+                    "AdaptiveSchedule needs the current gradient on its own, which previous() "
+                    "does not keep: use step(closure)"
+                )
+        self._abandon_pair()
+        self._unscale(gradients)
+        self._update(gradients, None, getattr(self, "found_inf", None))
+
+    def _step_on_learner(self, params: list[Tensor], closure: MetaClosure) -> Any:
+        result = closure.at_both_points(self._previous_weights())
+        if result.current.keys().isdisjoint(map(id, params)):
+            raise ValueError("the optimizer holds none of the parameters that this learner trains")
+        result.commit(self._update(result.current, result.previous))
+        return result.loss
+
+    def _step_on_closure(self, params: list[Tensor], closure: Callable[[], Any]) -> Any:
+        if hasattr(self, "found_inf") and getattr(self, "grad_scale", None) is None:
+            raise self._misuse(
+                "GradScaler.unscale_() ran before the closure, whose gradients would stay scaled"
+            )
+        if not self._needs_second_gradient():
+            with self._lending("a closure"), torch.enable_grad():
+                loss = closure()
+            self._update(self._unscale(read_gradients(params)), None)
+            return loss
+
+        previous = None
+        with self._lending("a closure"), torch.enable_grad(), BufferGuard() as buffers:
+            if any(self.state.values()):
+                previous = self._unscale(self._previous_gradients(params, closure))
+                buffers.restore()
+            loss = closure()
+            skip = self._update(self._unscale(read_gradients(params)), previous)
+            buffers.restore_if(skip)
+        return loss
+
+    def _previous_gradients(self, params: list[Tensor], closure: Callable[[], Any]) -> Gradients:
+        watch = GradientWatch(params, find_residue=True)
+        try:
+            with self._at_previous_point(params):
+                closure()
+        finally:
+            watch.close()
+        if watch.has_residue:
+            raise self._misuse(
+                "the closure added to gradients from before this step, which have no counterpart "
+                "at the previous weights. To accumulate, use previous() for every micro-batch"
+            )
+        return take_gradients(params)
+
+    @contextmanager
+    def _at_previous_point(self, params: list[Tensor]) -> Iterator[None]:
+        with rehearsal(params[0].device), holding(params, self._previous_weights()):
+            yield
+
+    def _discounted(self, gradients: Gradients) -> Gradients:
+        if not self._needs_second_gradient():
+            return {}
+        if any(gradient.layout is not torch.strided for gradient in gradients.values()):
+            raise ValueError(f"{type(self).__name__} does not support sparse gradients")
+        for group in self.param_groups:
+            if params := [param for param in group["params"] if id(param) in gradients]:
+                never = torch.zeros((), dtype=torch.int64, device=params[0].device)
+                steps = [self.state.get(param, {}).get("step", never) for param in params]
+                discount_([gradients[id(p)] for p in params], steps, float(group["gamma"]) - 1)
+        return gradients
+
+    def _unscale(self, gradients: Gradients) -> Gradients:
+        if (scale := getattr(self, "grad_scale", None)) is not None and gradients:
+            with torch.no_grad():
+                torch._foreach_div_(list(gradients.values()), scale)
+        return gradients
+
+    def _check_order(self, params: list[Tensor]) -> None:
+        gradients = read_gradients(params)
+        if self._pair is not None and gradients:
+            self._finish_pair()  # an earlier micro-batch
+        elif any(gradient.any() for gradient in gradients.values()):
+            raise self._misuse(
+                "there are gradients already: zero_grad() must come first, "
+                "and previous() before the pass at the current weights"
+            )
+        self._abandon_pair()
+
+    def _finish_pair(self) -> None:
+        pair = self._pair
+        self._abandon_pair()
+        if pair is None:
+            raise self._misuse(
+                "this step has no gradient at the previous weights, or zero_grad() has erased it"
+            )
+        if pair.are_intact and not pair.saw_backward:
+            raise self._misuse("no backward pass at the current weights came after previous()")
+        if not (pair.are_intact if pair.saw_backward else pair.are_in_place()):
+            raise self._misuse(
+                "the gradients were zeroed or changed between previous() and the current pass"
+            )
+
+    def _abandon_pair(self) -> None:
+        if self._pair is not None:
+            self._pair.close()
+            self._pair = None
+
+    @contextmanager
+    def _lending(self, block: str) -> Iterator[None]:
+        self._block = block
+        try:
+            yield
+        finally:
+            self._block = None
+
+    def _check_outside_blocks(self, call: str) -> None:
+        if self._block is not None:
+            raise RuntimeError(f"{call} cannot be used inside {self._block}")
+
+    def _misuse(self, problem: str) -> RuntimeError:
+        name = type(self).__name__
+        return RuntimeError(f"{name}: {problem}. {_FORMS.format(name=name)}")
+
+
+class STORM(_Storm):
+    """SGD on a variance-reduced estimate of the gradient (Cutkosky and Orabona, 2019).
+
+    With both gradients taken on the same batch and the same random draws::
+
+        c = g(w) + (1 - gamma) (c - g(w_previous))
+        w = w - lr (c + weight_decay w)
+
+    Args:
+        params: Parameters or groups, on one device.
+        lr: The learning rate.
+        gamma: In (0, 1]. Lower values cut more variance, and need a lower `lr`. With 1 this is SGD,
+            and no second gradient is taken.
+        weight_decay: The L2 penalty.
+        exact: If false, one gradient a step is taken at a point that looks ahead (Arnold et al.,
+            2019), so a training loop needs no change. That is exact for quadratic losses, and a
+            first-order approximation otherwise. Evaluate inside `averaged()`.
+        maximize: Whether to ascend.
+
+    Example:
+        >>> model, x = torch.nn.Linear(3, 1), torch.randn(8, 3)
+        >>> optimizer = STORM(model.parameters(), lr=0.1)
+        >>> def closure():
+        ...     optimizer.zero_grad()
+        ...     loss = model(x).square().mean()
+        ...     loss.backward()
+        ...     return loss
+        >>> bool(optimizer.step(closure) > optimizer.step(closure))
+        True
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        gamma: float = 0.5,
+        weight_decay: float = 0.0,
+        *,
+        exact: bool = True,
+        maximize: bool = False,
+    ) -> None:
+        options = {"lr": lr, "gamma": gamma, "weight_decay": weight_decay}
+        super().__init__(params, options | {"exact": exact, "maximize": maximize})
+
+
+class STORMAdam(_Storm):
+    """AdamW on `STORM`'s estimate of the gradient. With `gamma=1` it is AdamW.
+
+    Feeding the estimate to Adam is this library's choice, not the paper's. `betas`, `eps` and
+    `weight_decay` are AdamW's, and the other arguments `STORM`'s.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        gamma: float = 0.5,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        exact: bool = True,
+        maximize: bool = False,
+    ) -> None:
+        options = {"lr": lr, "gamma": gamma, "betas": betas, "eps": eps}
+        options |= {"weight_decay": weight_decay, "exact": exact, "maximize": maximize}
+        super().__init__(params, options)
+
+    def _check_options(self, group: Group) -> None:
+        super()._check_options(group)
+        check_non_negative("eps", group["eps"])
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers in [0, 1), not {group['betas']!r}")

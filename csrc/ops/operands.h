@@ -26,6 +26,16 @@ inline bool is_dense(const Tensor& tensor) {
   return true;
 }
 
+// A copy that autograd does not see, so that a parameter can be its destination.
+inline void copy_values(Tensor& destination, const Tensor& source) {
+  struct NoGrad {
+    const bool was_enabled = aoti_torch_grad_mode_is_enabled();
+    NoGrad() { aoti_torch_grad_mode_set_enabled(false); }
+    ~NoGrad() { aoti_torch_grad_mode_set_enabled(was_enabled); }
+  } no_grad;
+  torch::stable::copy_(destination, source);
+}
+
 // Operands that share their leader's layout, channels-last included, are used in place. Any other
 // is copied into that layout, and copied back by finish() if the rule writes it.
 class Operands {
@@ -67,7 +77,7 @@ class Operands {
 
   void finish() {
     for (Staged& staged : staged_) {
-      if (staged.is_written) torch::stable::copy_(staged.original, staged.copy);
+      if (staged.is_written) copy_values(staged.original, staged.copy);
     }
   }
 
@@ -92,7 +102,7 @@ class Operands {
     }
     if (matches) return tensor;
     Tensor copy = torch::stable::to(torch::stable::empty_like(*layout_), dtype);
-    torch::stable::copy_(copy, tensor);
+    copy_values(copy, tensor);
     staged_.push_back({tensor, copy, is_written});
     return staged_.back().copy;
   }

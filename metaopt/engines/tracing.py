@@ -47,8 +47,8 @@ class _Tracer(TorchFunctionMode):
         self.dtype, self.device, self.rows, self.serial = x.dtype, x.device, rows, serial
         self.unread = {id(param): index for index, param in enumerate(params)}
         self.transposes: dict[int, tuple[Tensor, Tensor]] = {}
-        self.target = _placeholder(-1, (rows, *y.shape[2:]), y.dtype, self.device)
-        self.value = _placeholder(-2, (rows, *x.shape[2:]), self.dtype, self.device)
+        self.target = _placeholder(serial - 1, (rows, *y.shape[2:]), y.dtype, self.device)
+        self.value = _placeholder(serial - 2, (rows, *x.shape[2:]), self.dtype, self.device)
         self.stage = _Stage.ACTIVATIONS
         self.layers: list[Layer] = []
         self.loss = Loss(LossKind.SQUARED_ERROR, is_mean=True)

@@ -91,6 +91,13 @@ class GradientWatch:
             self._look()
 
     def _look(self) -> None:
-        untouched = [g for p, g, version in self._watched if p.grad is g and g._version == version]
+        untouched = [g for p, g, version in self._watched if _still_holds(p, g, version)]
         self.are_intact = len(untouched) == len(self._watched)
         self.has_residue = self._find_residue and any(gradient.any() for gradient in untouched)
+
+
+def _still_holds(param: Tensor, gradient: Tensor, version: int) -> bool:
+    if param.grad is None or gradient._version != version:
+        return False
+    # DDP moves the gradients when it rebuilds its buckets.
+    return param.grad is gradient or (param.grad._is_view() and torch.equal(param.grad, gradient))

@@ -10,7 +10,8 @@ import torch
 
 from bench import cca_published
 from metaopt.nn import CCAProx
-from metaopt.ops import cca_objective, cca_rows
+from metaopt.ops import cca_rows
+from metaopt.ops.cca_curvature import Curvature
 
 LAM = 10.0
 SHAPES = [(100, 20, 20), (1000, 64, 16), (32_000, 20, 20)]  # rows, columns of a view, rank
@@ -43,13 +44,7 @@ def use_torch(monkeypatch, compiled):
     monkeypatch.setattr(cca_rows, "KERNEL_WIDTH", {"cpu": 0})
     torch.compiler.reset()
     for name in ("hessian", "precondition") if compiled else ():
-        method = getattr(cca_objective.Point, name)
-        monkeypatch.setattr(cca_objective.Point, name, warmed(torch.compile(method)))
-
-
-def warmed(method):
-    """The compiler cannot trace a cached property that has yet to be filled."""
-    return lambda point, matrix: (point._gaps, point._stiff, method(point, matrix))[-1]
+        monkeypatch.setattr(Curvature, name, torch.compile(getattr(Curvature, name)))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -1,6 +1,6 @@
 // The reduced CCA objective's Hessian at one point, and its preconditioner.
 //
-// metaopt/ops/cca_objective.py is the same on torch's linear algebra, and explains the formulas.
+// metaopt/ops/cca_curvature.py is the same on torch's linear algebra, and explains the formulas.
 #pragma once
 
 #include "core/cca_objective.h"

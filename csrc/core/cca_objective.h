@@ -1,4 +1,4 @@
-// The reduced CCA objective, |B - R|^2 / 2 - corr(B^T B) / mu, and its derivatives.
+// The reduced CCA objective, |B - R|^2 / 2 - corr(B^T B) / mu, and its gradient.
 //
 // metaopt/ops/cca_objective.py is the same on torch's linear algebra, and explains the formulas.
 #pragma once

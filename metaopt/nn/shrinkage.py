@@ -23,7 +23,7 @@ def group_lasso_prox(z: Tensor, lam: float, group_size: int) -> Tensor:
     groups = z.to(working_dtype(z)).unflatten(-1, (z.shape[-1] // group_size, group_size))
     squares = (lam * groups).square().sum(-1, keepdim=True)
     # Clamping before the root keeps every derivative finite at a group of zeros.
-    shrunk: Tensor = groups * (1 - squares.clamp_min(1).rsqrt())
+    shrunk: Tensor = groups * (1 - torch.rsqrt(squares.clamp_min(1)))
     return shrunk.flatten(-2).to(z.dtype)
 
 

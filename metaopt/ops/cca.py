@@ -13,6 +13,7 @@ from metaopt.ops.cca_newton import ACCEPTABLE_RESIDUAL
 from metaopt.ops.cca_rows import Moments, Term, displace, moments, pool, uses_kernels
 from metaopt.ops.cca_solver import Settings, state_size
 from metaopt.ops.library import operators
+from metaopt.ops.precision import no_autocast
 
 SETTINGS = "int split, int rank, float lam, float ridge, bool normalize, float tolerance"
 
@@ -35,7 +36,8 @@ def _solve(covariance: Tensor, rows: Tensor, *settings: Any) -> tuple[Tensor, Te
     else:
         shift, state, report = _fake_solve(covariance, rows)
         for i in ndindex(rows.shape):
-            solution = cca_solver.solve(covariance[i], float(rows[i]), Settings(*settings))
+            with no_autocast(covariance):
+                solution = cca_solver.solve(covariance[i], float(rows[i]), Settings(*settings))
             shift[i], state[i], report[i] = solution
     _check(covariance, rows, report)
     return shift, state, report
@@ -48,7 +50,8 @@ def _pull_back(state: Tensor, moment: Tensor, *settings: Any) -> Tensor:
         return result
     result = _fake_pull_back(state, moment)
     for i in ndindex(moment.shape[:-2]):
-        result[i] = cca_solver.pull_back(state[i], moment[i], Settings(*settings))
+        with no_autocast(moment):
+            result[i] = cca_solver.pull_back(state[i], moment[i], Settings(*settings))
     return result
 
 

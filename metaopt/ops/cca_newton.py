@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt.ops.cca_curvature import Curvature
 from metaopt.ops.cca_objective import Point, Problem, inner
 
 MAX_STEPS = 1000
@@ -30,20 +31,20 @@ class Step(NamedTuple):
 
 
 def conjugate_gradients(
-    point: Point, rhs: Tensor, radius: float, tolerance: float, damping: float = 0.0
+    model: Curvature, rhs: Tensor, radius: float, tolerance: float, damping: float = 0.0
 ) -> Step:
     """Solve ``(H + damping) x = rhs``, stopping at ``radius`` in the preconditioner's norm.
 
     Steihaug, "The conjugate gradient method and trust regions in large scale optimization", 1983.
     """
     x, residual = torch.zeros_like(rhs), rhs.clone()
-    direction = point.precondition(residual)
+    direction = model.precondition(residual)
     rz = dd = inner(residual, direction)
     target, xx, xd, decrease = tolerance**2 * rz, 0.0, 0.0, 0.0
     for _ in range(MAX_PRODUCTS):
         if not rz > target:
             return Step(x, decrease, math.sqrt(xx), True)
-        product = point.hessian(direction).add_(direction, alpha=damping)
+        product = model.hessian(direction).add_(direction, alpha=damping)
         curvature = inner(direction, product)
         to_boundary = (math.sqrt(xd * xd + dd * max(radius**2 - xx, 0.0)) - xd) / dd
         inside = curvature * to_boundary > rz
@@ -53,7 +54,7 @@ def conjugate_gradients(
         if not inside:
             return Step(x, decrease, radius, False)
         xx += alpha * (2 * xd + alpha * dd)
-        z = point.precondition(residual.sub_(product, alpha=alpha))
+        z = model.precondition(residual.sub_(product, alpha=alpha))
         previous, rz = rz, inner(residual, z)
         beta = rz / previous
         xd, dd = beta * (xd + alpha * dd), rz + beta * beta * dd
@@ -61,31 +62,35 @@ def conjugate_gradients(
     return Step(x, decrease, math.sqrt(xx), False)
 
 
-def _first_radius(point: Point) -> float:
-    step = point.precondition(point.gradient)
+def _first_radius(model: Curvature, point: Point) -> float:
+    step = model.precondition(point.gradient)
     moved = point.top_variates(step)
     length, size = math.sqrt(inner(point.gradient, step)), math.sqrt(inner(moved, moved))
     most = FIRST_MOVE * math.sqrt(moved.shape[1])
     return length * most / size if size > most else length
 
 
-def minimize(problem: Problem, start: Tensor, tolerance: float) -> tuple[Point, int]:
+def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
     """Descend from ``start`` to a stationary point; also return the number of steps."""
     point, steps = Point(problem, start), 0
-    radius = _first_radius(point)
+    radius, tolerance = 0.0, problem.tolerance
     first, noise = point.residual, 1e-13 * problem.rank
     while point.residual > tolerance and steps < MAX_STEPS:
         if steps >= MAX_STEPS // 2 and point.residual <= ACCEPTABLE_RESIDUAL:
             break
-        steps += 1
+        model, steps = Curvature(point), steps + 1
+        if steps == 1:
+            radius = _first_radius(model, point)
         forcing = max(min(0.2, math.sqrt(point.residual / first)), 0.3 * tolerance / point.residual)
-        step = conjugate_gradients(point, -point.gradient, radius, forcing)
+        step = conjugate_gradients(model, -point.gradient, radius, forcing)
         trial = Point(problem, point.b + step.x)
         if point.residual <= POLISHED_RESIDUAL and not trial.residual < 0.9 * point.residual:
             break
         if point.value - trial.value + noise < 0.25 * (step.decrease + noise):
             # Rotations make curved valleys. A straight step climbs the wall; this one comes down.
-            correction = conjugate_gradients(trial, -trial.gradient, step.length / 2, 0.2)
+            correction = conjugate_gradients(
+                Curvature(trial), -trial.gradient, step.length / 2, 0.2
+            )
             trial = Point(problem, trial.b + correction.x)
         agreement = (point.value - trial.value + noise) / (step.decrease + noise)
         if agreement > 0.7:
@@ -97,11 +102,11 @@ def minimize(problem: Problem, start: Tensor, tolerance: float) -> tuple[Point, 
     return point, steps
 
 
-def solve_hessian(point: Point, rhs: Tensor, tolerance: float) -> Tensor:
+def solve_hessian(model: Curvature, rhs: Tensor, tolerance: float) -> Tensor:
     """``H^-1 rhs``, damped only where the solution has no derivative."""
-    radius = MAX_SENSITIVITY * math.sqrt(inner(rhs, point.precondition(rhs)))
+    radius = MAX_SENSITIVITY * math.sqrt(inner(rhs, model.precondition(rhs)))
     for damping in DAMPINGS:
-        step = conjugate_gradients(point, rhs, radius, tolerance, damping * point.problem.mu)
+        step = conjugate_gradients(model, rhs, radius, tolerance, damping * model.problem.mu)
         if step.converged:
             return step.x
     return torch.zeros_like(rhs)

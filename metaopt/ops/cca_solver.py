@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt.ops.cca_curvature import Curvature
 from metaopt.ops.cca_newton import (
     ACCEPTABLE_RESIDUAL,
     DAMPINGS,
@@ -93,8 +94,10 @@ def solve(covariance: Tensor, count: float, settings: Settings) -> tuple[Tensor,
     scale = spread if settings.normalize else torch.ones_like(spread)
     root, inverse = _factor(covariance / scale / scale[:, None], settings.split)
     rank = min(settings.rank, len(root))
-    problem = Problem(root, settings.split, rank, settings.mu(count), settings.ridge)
-    point, steps = minimize(problem, root + root @ _nudge(spread / scale), settings.tolerance)
+    problem = Problem(
+        root, settings.split, rank, settings.mu(count), settings.ridge, settings.tolerance
+    )
+    point, steps = minimize(problem, root + root @ _nudge(spread / scale))
     report = covariance.new_tensor([steps, point.residual])
     if not point.residual <= ACCEPTABLE_RESIDUAL:
         return shift, state, report
@@ -122,9 +125,9 @@ def pull_back(state: Tensor, moment: Tensor, settings: Settings) -> Tensor:
     m, root, inverse, b = matrices.split([width, *[int(rows)] * 3])
     scale = state.new_tensor([scale_x] * split + [scale_y] * (width - split))
 
-    point = Point(Problem(root, split, int(rank), mu, settings.ridge), b)
+    point = Point(Problem(root, split, int(rank), mu, settings.ridge, settings.tolerance), b)
     upstream = inverse @ (moment * scale / scale[:, None])
-    downstream = mu * solve_hessian(point, upstream, 100 * settings.tolerance)
+    downstream = mu * solve_hessian(Curvature(point), upstream, 100 * settings.tolerance)
     k: Tensor = inverse.T @ (downstream - upstream @ m.T)
     if settings.normalize:
         k.diagonal().add_(view_means((b * upstream - root * downstream).sum(0), split))

@@ -95,6 +95,7 @@ def test_compiled_prox_refuses_to_lose_a_gradient():
         torch.compile(layer, fullgraph=True, backend="aot_eager")(torch.ones(3))
 
 
+@pytest.mark.usefixtures("cca_backend")
 @pytest.mark.parametrize("training", [True, False])
 def test_autocast_does_not_lower_the_precision_inside(model, training, device):
     layer, z = model[1], torch.randn(12, 6, device=device).bfloat16().requires_grad_()

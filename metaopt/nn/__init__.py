@@ -1,4 +1,4 @@
-"""Layers. Each has a twin in :mod:`metaopt.nn.functional`."""
+"""Layers. Each has a twin in `metaopt.nn.functional`."""
 
 from metaopt.nn import functional
 from metaopt.nn.cca import CCAProx

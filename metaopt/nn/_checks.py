@@ -1,21 +1,15 @@
 """Argument checks that the proximal layers share."""
 
-import math
-
 import torch
 from torch import Tensor
 
-
-def check_positive(name: str, value: float) -> None:
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise TypeError(f"{name} is not learnable here: pass a number")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
+from metaopt._checks import check_count, check_positive
 
 
-def check_count(name: str, value: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+def check_lam(lam: float) -> float:
+    if isinstance(lam, Tensor) and lam.requires_grad:
+        raise TypeError("lam is not learnable: pass a number")
+    return check_positive("lam", lam)
 
 
 def check_floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:

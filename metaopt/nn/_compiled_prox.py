@@ -1,4 +1,4 @@
-"""``Prox`` as a pair of operators, so that ``torch.compile`` needs no break for its loops.
+"""`Prox` as a pair of operators, so that `torch.compile` needs no break for its loops.
 
 An operator cannot take a Python function, so it takes the layer's id and looks the layer up.
 """
@@ -29,7 +29,7 @@ def call(layer: Any, z: Tensor) -> Tensor:
 
 
 class _Host(nn.Module):
-    """Lets ``functional_call`` swap a layer's parameters around any piece of work."""
+    """Lets `functional_call` swap a layer's parameters around any piece of work."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()

@@ -12,10 +12,10 @@ Map = Callable[[Tensor], Tensor]
 def descend(
     regularizer: Map, project: Map, z: Tensor, lam: float, max_iterations: int
 ) -> tuple[Tensor, float]:
-    """Minimise ``(lam/2) |x - z|^2 + regularizer(x)`` over the set that ``project`` maps to.
+    """Minimise `(lam/2) |x - z|^2 + regularizer(x)` over the set that `project` maps to.
 
     Accelerated projected gradient with backtracking and adaptive restarts (O'Donoghue and Candes,
-    2015), run to the precision of ``z``. Returns the solution and a step size that is stable there.
+    2015), run to the precision of `z`. Returns the solution and a step size that is stable there.
     """
     eps = torch.finfo(z.dtype).eps
 

@@ -1,6 +1,7 @@
 """Derivatives of any order at the solution of a fixed-point equation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,13 +17,13 @@ MAX_RESTARTS = 100
 
 
 def opaque(solver: Map, *args: Tensor) -> Tensor:
-    """``solver(*args)`` as a constant. The solver gets plain tensors, even under ``vmap``."""
+    """`solver(*args)` as a constant. The solver gets plain tensors, even under `vmap`."""
     result: Tensor = _Opaque.apply(solver, *(arg.detach() for arg in args))  # type: ignore[no-untyped-call]
     return result
 
 
 def fixed_point(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
-    """Give the solution of ``x = update(x, *args)`` its derivatives in ``args``.
+    """Give the solution of `x = update(x, *args)` its derivatives in `args`.
 
     The backward pass solves a linear fixed-point equation and passes its solution through this
     same function, so it can be differentiated in turn.
@@ -31,10 +32,27 @@ def fixed_point(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
     return result
 
 
+@contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """Hooks, such as activation checkpointing's, are not meant for a solver's own small graphs.
+
+    Checkpointing would rerun the model for each of them, and `torch.func` refuses any hook.
+    """
+    autograd, lifted = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        lifted.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 class _Opaque(torch.autograd.Function):
     @staticmethod
     def forward(solver: Map, *args: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _without_saved_tensor_hooks():
             return solver(*(arg.clone() if arg.is_inference() else arg for arg in args))
 
     @staticmethod
@@ -81,7 +99,7 @@ class _FixedPoint(torch.autograd.Function):
             result: Tensor = update(solution, *(given.get(i, arg) for i, arg in enumerate(args)))
             return result
 
-        with no_autocast(grad):
+        with no_autocast(grad), _without_saved_tensor_hooks():
             adjoint = opaque(solve_adjoint, grad, solution, *args)
             adjoint = fixed_point(adjoint_update, adjoint, grad, solution, *args)
             pulled = vjp(update_wanted, *(args[i] for i in wanted))[1](adjoint)
@@ -90,7 +108,7 @@ class _FixedPoint(torch.autograd.Function):
 
 
 def gmres(matvec: Map, rhs: Tensor) -> Tensor:
-    """Solve ``matvec(x) = rhs`` to the precision of its type, by restarted GMRES.
+    """Solve `matvec(x) = rhs` to the precision of its type, by restarted GMRES.
 
     A projection makes the system unsymmetric, which rules out conjugate gradients.
     """

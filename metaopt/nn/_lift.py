@@ -49,9 +49,9 @@ class _Substitution(TorchFunctionMode):
 
 
 def lift(function: Function, example: Tensor) -> tuple[Lifted, list[Tensor], Tensor]:
-    """Split ``function(x)`` into ``lifted(x, tensors)`` and the tensors that it reads now.
+    """Split `function(x)` into `lifted(x, tensors)` and the tensors that it reads now.
 
-    The third result is its output at ``example``.
+    The third result is its output at `example`.
     """
 
     def probe() -> tuple[list[Tensor], Tensor]:

@@ -11,7 +11,7 @@ from metaopt.nn._lift import Function, lift
 
 
 class ProxProblem:
-    """``argmin over x in C of (lam/2) |x - z|^2 + regularizer(x)``."""
+    """`argmin over x in C of (lam/2) |x - z|^2 + regularizer(x)`."""
 
     def __init__(
         self, z: Tensor, regularizer: Function, lam: float, project: Function | None
@@ -48,7 +48,7 @@ class ProxProblem:
 
     def attach(self, solution: Tensor, step: Tensor) -> Tensor:
         """The solution with its derivatives: those of a projected gradient step's fixed point."""
-        # The graph keeps ``update``, which must not keep ``self`` and its tensors.
+        # The graph keeps `update`, which must not keep `self` and its tensors.
         regularizer, project, lam = self._regularizer, self._project, self.lam
         split = len(self._weights)
 

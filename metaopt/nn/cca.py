@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from metaopt._checks import check_count, check_positive
 from metaopt.nn._checks import (
-    check_count,
     check_floating,
+    check_lam,
     check_mask,
-    check_positive,
     check_rank,
     check_same_rows,
     check_views,
@@ -26,7 +26,7 @@ TOLERANCE = {torch.float32: 1e-7, torch.float64: 1e-12}
 
 
 class Solve(NamedTuple):
-    """Newton steps taken, and the gradient left over ``lam``, relative to the output's columns."""
+    """Newton steps taken, and the gradient left over `lam`, relative to the output's columns."""
 
     iterations: int
     residual: float
@@ -35,9 +35,8 @@ class Solve(NamedTuple):
 def _settings(
     split: int, rank: int, lam: float, ridge: float, normalize: bool, dtype: torch.dtype
 ) -> Settings:
-    check_positive("lam", lam)
-    check_positive("ridge", ridge)
-    return Settings(split, rank, float(lam), float(ridge), bool(normalize), TOLERANCE[dtype])
+    lam, ridge = check_lam(lam), check_positive("ridge", ridge)
+    return Settings(split, rank, lam, ridge, bool(normalize), TOLERANCE[dtype])
 
 
 def _solve_batch(
@@ -72,41 +71,42 @@ def cca_prox(
     normalize: bool = True,
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The function behind :class:`CCAProx` in training mode."""
+    """The function behind `CCAProx` in training mode."""
     mapped = _solve_batch(x, y, mask, rank, lam, ridge, normalize)
     return mapped.p, mapped.q
 
 
 class CCAProx(nn.Module):
-    """Moves two views of the same ``n`` samples a little, to correlate them more::
+    """Moves two views of the same `n` samples a little, to correlate them more:
 
         (P, Q) = argmin (lam / 2n) (|P - X|^2 + |Q - Y|^2) - canonical_correlation(P, Q, rank)
 
-    The problem is not convex: the result is the local minimum that descent from ``(X, Y)``
+    The problem is not convex: the result is the local minimum that descent from `(X, Y)`
     reaches. It is differentiated there, not through the solver. Second derivatives raise.
 
     The solution is an affine map of each row that depends only on the batch's mean and
     covariance. As batch normalisation does, eval mode uses running estimates of those: a row's
-    output then depends on no other row, and a view passed as ``None`` is predicted from the other.
+    output then depends on no other row, and a view passed as `None` is predicted from the other.
 
     Args:
-        dim_x, dim_y: The views' widths. Inputs are ``[..., n, dim]``, and in training each index
+        dim_x, dim_y: The views' widths. Inputs are `[..., n, dim]`, and in training each index
             into the leading dimensions is a problem of its own.
         rank: How many canonical correlations count; by default the narrower width.
         lam: How strongly the output is held to the input. It may be changed at any time.
         ridge: Added to the diagonal of each view's covariance.
         normalize: Divide each view by its root mean variance before the map, and multiply it back
-            after, so that ``lam`` means the same at any scale. ``False`` is the published layer.
+            after, so that `lam` means the same at any scale. `False` is the published layer.
         momentum: The newest batch's weight in the running moments.
-        process_group: Ranks whose rows form one batch, as in ``SyncBatchNorm``.
+        process_group: Ranks whose rows form one batch, as in `SyncBatchNorm`.
 
-    >>> layer = CCAProx(8, 6, rank=4)
-    >>> p, q = layer(torch.randn(100, 8), torch.randn(100, 6))
-    >>> layer.last_solve.residual < 1e-7
-    True
-    >>> p, q = layer.eval()(torch.randn(1, 8), None)
-    >>> q.shape
-    torch.Size([1, 6])
+    Example:
+        >>> layer = CCAProx(8, 6, rank=4)
+        >>> p, q = layer(torch.randn(100, 8), torch.randn(100, 6))
+        >>> layer.last_solve.residual <= 1e-7
+        True
+        >>> p, q = layer.eval()(torch.randn(1, 8), None)
+        >>> q.shape
+        torch.Size([1, 6])
 
     Reference: Li, Ma and Zhang, "Meta-Learning of Structured Representation by Proximal Mapping".
     """
@@ -130,7 +130,7 @@ class CCAProx(nn.Module):
         super().__init__()
         check_count("dim_x", dim_x)
         check_count("dim_y", dim_y)
-        check_positive("lam", lam)
+        check_lam(lam)
         check_positive("ridge", ridge)
         if not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be between 0 and 1, not {momentum}")
@@ -142,6 +142,7 @@ class CCAProx(nn.Module):
         self.register_buffer("running_covariance", torch.zeros(width, width, dtype=torch.float64))
         self.register_buffer("num_batches_tracked", torch.tensor(0))
         self.register_buffer("_last_report", torch.zeros(2, dtype=torch.float64), persistent=False)
+        self._cache_owner = torch.empty(0, device="cpu")
 
     @property
     def last_solve(self) -> Solve:
@@ -157,7 +158,7 @@ class CCAProx(nn.Module):
     def forward(
         self, x: Tensor | None, y: Tensor | None, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Map the views. Rows where ``mask`` is false count for nothing and pass through."""
+        """Map the views. Rows where `mask` is false count for nothing and pass through."""
         for name, view, width in (("x", x, self.dim_x), ("y", y, self.dim_y)):
             if view is not None:
                 check_floating(name, view, min_dims=2 if self.training else 1)
@@ -170,8 +171,15 @@ class CCAProx(nn.Module):
         p, q, batch, report = _solve_batch(
             x, y, mask, self.rank, self.lam, self.ridge, self.normalize, self.process_group
         )
-        buffers = self.running_mean, self.running_covariance, self.num_batches_tracked
-        track(*buffers, self._last_report, batch.mean_a, batch.covariance, report, self.momentum)
+        buffers = self.running_mean, self.running_covariance, self._last_report
+        track(
+            *buffers,
+            self.num_batches_tracked,
+            batch.mean_a,
+            batch.covariance,
+            report,
+            self.momentum,
+        )
         return p, q
 
     def _evaluate(
@@ -183,11 +191,10 @@ class CCAProx(nn.Module):
         first, last, split = given[0], given[-1], self.dim_x
         check_same_rows(first, last)
         check_mask(mask, first.shape[:-1])
-        # One tolerance for every type of input, so that they all share one map.
-        rank = check_rank(self.rank, self.dim_x, self.dim_y)
-        settings = _settings(split, rank, self.lam, self.ridge, self.normalize, torch.float64)
-        dtype = working_dtype(*given)
-        shift, fill = (m.to(dtype) for m in fixed_maps(self.running_covariance, settings))
+        rank, dtype = check_rank(self.rank, self.dim_x, self.dim_y), working_dtype(*given)
+        settings = _settings(split, rank, self.lam, self.ridge, self.normalize, dtype)
+        maps = fixed_maps(self._cache_owner, self.running_covariance, settings)
+        shift, fill = (matrix.to(dtype) for matrix in maps)
         mean = self.running_mean.to(dtype)
         with no_autocast(first):
             if x is None:
@@ -200,7 +207,7 @@ class CCAProx(nn.Module):
         return (x + move[..., :split]).to(first.dtype), (y + move[..., split:]).to(last.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CCAProx":
-        # Rounded by ``.half()``, a covariance would no longer be positive semi-definite.
+        # Rounded by `.half()`, a covariance would no longer be positive semi-definite.
         def keep_dtype(buffer: Tensor) -> Tensor:
             moved = fn(buffer)
             return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)

@@ -1,4 +1,4 @@
-"""The functions behind the layers of :mod:`metaopt.nn`."""
+"""The functions behind the layers of `metaopt.nn`."""
 
 from metaopt.nn.cca import cca_prox
 from metaopt.nn.correlation import canonical_correlation

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from metaopt.nn._checks import check_count, check_floating, check_positive
+from metaopt._checks import check_count
+from metaopt.nn._checks import check_floating, check_lam
 from metaopt.ops.laplacian import nearest_neighbors, smooth
 from metaopt.ops.precision import working_dtype
 
@@ -13,9 +14,9 @@ Graph = Tensor | tuple[Tensor, Tensor]
 def laplacian_prox(
     z: Tensor, adjacency: Graph | None = None, lam: float = 1.0, neighbors: int = 10
 ) -> Tensor:
-    """The function behind :class:`LaplacianProx`."""
+    """The function behind `LaplacianProx`."""
     check_floating("z", z, min_dims=2)
-    check_positive("lam", lam)
+    check_lam(lam)
     check_count("neighbors", neighbors)
     wide = z.to(working_dtype(z))
     if adjacency is None:
@@ -34,7 +35,7 @@ def _neighbor_graph(z: Tensor, neighbors: int) -> tuple[Tensor | None, Tensor]:
 
 
 def _given_graph(graph: Graph, z: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The graph as ``smooth`` takes it, with one copy for every problem in ``z``."""
+    """The graph as `smooth` takes it, with one copy for every problem in `z`."""
     leading, rows = z.shape[:-2], z.shape[-2]
     if isinstance(graph, Tensor):
         if graph.shape not in ((rows, rows), (*leading, rows, rows)):
@@ -60,27 +61,28 @@ def _given_graph(graph: Graph, z: Tensor) -> tuple[Tensor | None, Tensor]:
 
 
 class LaplacianProx(nn.Module):
-    """Graph smoothing: ``argmin_x (lam/2) |x - z|^2 + tr(x^T L x) / 2 = (I + L/lam)^-1 z``.
+    """Graph smoothing: `argmin_x (lam/2) |x - z|^2 + tr(x^T L x) / 2 = (I + L/lam)^-1 z`.
 
-    The rows of ``z``, of shape ``[..., n, d]``, are the nodes. ``L`` is the Laplacian of
-    ``(W + W^T) / 2``, and ``adjacency`` gives the weights ``W >= 0`` as
+    The rows of `z`, of shape `[..., n, d]`, are the nodes. `L` is the Laplacian of
+    `(W + W^T) / 2`, and `adjacency` gives the weights `W >= 0` as
 
-    - a dense ``[..., n, n]`` tensor, or a sparse ``[n, n]`` one;
-    - a pair of ``edges``, ``[..., 2, m]``, and ``weights``, ``[..., m]``;
-    - or ``None``: weight 1 from each row to its ``neighbors`` nearest, in eval mode too.
+    - a dense `[..., n, n]` tensor, or a sparse `[n, n]` one;
+    - a pair of `edges`, `[..., 2, m]`, and `weights`, `[..., m]`;
+    - or `None`: weight 1 from each row to its `neighbors` nearest, in eval mode too.
 
-    Gradients of any order reach ``z`` and the weights.
+    Gradients of any order reach `z` and the weights.
 
-    >>> LaplacianProx(lam=2.0)(torch.tensor([[0.0], [4.0]]), torch.tensor([[0, 1], [1, 0]]))
-    tensor([[1.],
-            [3.]])
+    Example:
+        >>> LaplacianProx(lam=2.0)(torch.tensor([[0.0], [4.0]]), torch.tensor([[0, 1], [1, 0]]))
+        tensor([[1.],
+                [3.]])
 
     Reference: Li, Ma and Zhang, "Meta-Learning of Structured Representation by Proximal Mapping".
     """
 
     def __init__(self, lam: float = 1.0, neighbors: int = 10) -> None:
         super().__init__()
-        check_positive("lam", lam)
+        check_lam(lam)
         check_count("neighbors", neighbors)
         self.lam = lam
         self.neighbors = neighbors

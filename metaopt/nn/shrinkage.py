@@ -1,22 +1,24 @@
 """Proximal maps with a closed form: the lasso and the group lasso."""
 
+import torch
 from torch import Tensor, nn
 
-from metaopt.nn._checks import check_count, check_floating, check_positive
+from metaopt._checks import check_count
+from metaopt.nn._checks import check_floating, check_lam
 from metaopt.ops.precision import working_dtype
 
 
 def l1_prox(z: Tensor, lam: float) -> Tensor:
-    """The function behind :class:`L1Prox`."""
+    """The function behind `L1Prox`."""
     check_floating("z", z)
-    check_positive("lam", lam)
+    check_lam(lam)
     return z - z.clamp(-1 / lam, 1 / lam)
 
 
 def group_lasso_prox(z: Tensor, lam: float, group_size: int) -> Tensor:
-    """The function behind :class:`GroupLassoProx`."""
+    """The function behind `GroupLassoProx`."""
     check_floating("z", z, min_dims=1)
-    check_positive("lam", lam)
+    check_lam(lam)
     check_count("group_size", group_size)
     if z.shape[-1] % group_size:
         raise ValueError(f"{z.shape[-1]} columns do not divide into groups of {group_size}")
@@ -28,19 +30,20 @@ def group_lasso_prox(z: Tensor, lam: float, group_size: int) -> Tensor:
 
 
 class L1Prox(nn.Module):
-    """Soft thresholding at ``1 / lam``: ``argmin_x (lam/2) |x - z|^2 + |x|_1``.
+    """Soft thresholding at `1 / lam`: `argmin_x (lam/2) |x - z|^2 + |x|_1`.
 
-    As in every proximal layer, a larger ``lam`` keeps the output closer to the input.
+    As in every proximal layer, a larger `lam` keeps the output closer to the input.
 
-    >>> L1Prox(lam=2.0)(torch.tensor([-2.0, 0.25, 1.0]))
-    tensor([-1.5000,  0.0000,  0.5000])
+    Example:
+        >>> L1Prox(lam=2.0)(torch.tensor([-2.0, 0.25, 1.0]))
+        tensor([-1.5000,  0.0000,  0.5000])
 
     Reference: Parikh and Boyd, "Proximal Algorithms", 2014.
     """
 
     def __init__(self, lam: float) -> None:
         super().__init__()
-        check_positive("lam", lam)
+        check_lam(lam)
         self.lam = lam
 
     def forward(self, z: Tensor) -> Tensor:
@@ -51,20 +54,21 @@ class L1Prox(nn.Module):
 
 
 class GroupLassoProx(nn.Module):
-    """Block soft thresholding: ``argmin_x (lam/2) |x - z|^2 + sum_g |x_g|_2``.
+    """Block soft thresholding: `argmin_x (lam/2) |x - z|^2 + sum_g |x_g|_2`.
 
-    A group ``g`` is ``group_size`` consecutive entries of the last dimension. It shrinks by
-    ``1 / lam`` in norm, or to zero.
+    A group `g` is `group_size` consecutive entries of the last dimension. It shrinks by
+    `1 / lam` in norm, or to zero.
 
-    >>> GroupLassoProx(lam=1.0, group_size=2)(torch.tensor([3.0, 4.0, 0.3, 0.4]))
-    tensor([2.4000, 3.2000, 0.0000, 0.0000])
+    Example:
+        >>> GroupLassoProx(lam=1.0, group_size=2)(torch.tensor([3.0, 4.0, 0.3, 0.4]))
+        tensor([2.4000, 3.2000, 0.0000, 0.0000])
 
     Reference: Parikh and Boyd, "Proximal Algorithms", 2014.
     """
 
     def __init__(self, lam: float, group_size: int) -> None:
         super().__init__()
-        check_positive("lam", lam)
+        check_lam(lam)
         check_count("group_size", group_size)
         self.lam = lam
         self.group_size = group_size

@@ -10,7 +10,7 @@ from metaopt.ops.library import operators
 
 Kernel = Callable[..., Any]
 
-_library = torch.library.Library("metaopt", "FRAGMENT")
+_LIBRARY = torch.library.Library("metaopt", "FRAGMENT")
 
 
 def batch_first(size: int, dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
@@ -25,20 +25,20 @@ def batch_first(size: int, dims: Sequence[Any], args: Sequence[Any]) -> list[Any
 
 
 def register(name: str, fake: Kernel, vmap: Kernel | None = None) -> None:
-    """Let ``torch.compile`` trace an operator, and ``vmap`` give it one more leading dimension."""
+    """Let `torch.compile` trace an operator, and `vmap` give it one more leading dimension."""
 
     def add_dimension(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
         return getattr(operators, name)(*batch_first(info.batch_size, dims, args)), 0
 
-    torch.library.register_fake(f"metaopt::{name}", fake, lib=_library)
-    torch.library.register_vmap(f"metaopt::{name}", vmap or add_dimension, lib=_library)
+    torch.library.register_fake(f"metaopt::{name}", fake, lib=_LIBRARY)
+    torch.library.register_vmap(f"metaopt::{name}", vmap or add_dimension, lib=_LIBRARY)
 
 
 def define(schema: str, kernel: Kernel, fake: Kernel, vmap: Kernel | None = None) -> None:
-    """Make a Python function an operator, which ``torch.compile`` and ``vmap`` do not look into.
+    """Make a Python function an operator, which `torch.compile` and `vmap` do not look into.
 
-    It may then loop and raise on its data. A call costs a fraction of ``custom_op``'s.
+    It may then loop and raise on its data. A call costs a fraction of `custom_op`'s.
     """
-    name = _library.define(schema)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     register(name, fake, vmap)

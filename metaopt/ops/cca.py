@@ -80,7 +80,7 @@ define(
 
 
 class _Displace(torch.autograd.Function):
-    """``Z + (Z - mean) shift``, with the derivative of the whole layer: ``shift`` moves with Z."""
+    """`Z + (Z - mean) shift`, with the derivative of the whole layer: `shift` moves with Z."""
 
     generate_vmap_rule = True
 
@@ -119,7 +119,7 @@ class _Displace(torch.autograd.Function):
 class _FirstOrderOnly(torch.autograd.Function):
     """Ties gradients to all they depend on, so that no second derivative can skip the error.
 
-    ``once_differentiable`` does not: ``autograd.grad`` passes it by and returns a wrong result.
+    `once_differentiable` does not: `autograd.grad` passes it by and returns a wrong result.
     """
 
     generate_vmap_rule = True

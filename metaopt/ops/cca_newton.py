@@ -1,4 +1,4 @@
-"""Trust-region Newton steps for the reduced CCA objective; see ``csrc/core/cca_newton.h``."""
+"""Trust-region Newton steps for the reduced CCA objective; see `csrc/core/cca_newton.h`."""
 
 import math
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 def conjugate_gradients(
     model: Curvature, rhs: Tensor, radius: float, tolerance: float, damping: float = 0.0
 ) -> Step:
-    """Solve ``(H + damping) x = rhs``, stopping at ``radius`` in the preconditioner's norm.
+    """Solve `(H + damping) x = rhs`, stopping at `radius` in the preconditioner's norm.
 
     Steihaug, "The conjugate gradient method and trust regions in large scale optimization", 1983.
     """
@@ -71,7 +71,7 @@ def _first_radius(model: Curvature, point: Point) -> float:
 
 
 def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
-    """Descend from ``start`` to a stationary point; also return the number of steps."""
+    """Descend from `start` to a stationary point; also return the number of steps."""
     point, steps = Point(problem, start), 0
     radius, tolerance = 0.0, problem.tolerance
     first, noise = point.residual, 1e-13 * problem.rank
@@ -103,7 +103,7 @@ def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
 
 
 def solve_hessian(model: Curvature, rhs: Tensor, tolerance: float) -> Tensor:
-    """``H^-1 rhs``, damped only where the solution has no derivative."""
+    """`H^-1 rhs`, damped only where the solution has no derivative."""
     radius = MAX_SENSITIVITY * math.sqrt(inner(rhs, model.precondition(rhs)))
     for damping in DAMPINGS:
         step = conjugate_gradients(model, rhs, radius, tolerance, damping * model.problem.mu)

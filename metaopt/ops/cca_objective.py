@@ -1,6 +1,6 @@
 """The reduced CCA objective and its gradient, on torch's linear algebra.
 
-``csrc/core/cca_objective.h`` is the same for views that are narrow enough for one kernel.
+`csrc/core/cca_objective.h` is the same for views that are narrow enough for one kernel.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise ``(mu/2) |B - root|^2 - corr_rank(B^T B)``, whose views part at column ``split``."""
+    """Minimise `(mu/2) |B - root|^2 - corr_rank(B^T B)`, whose views part at column `split`."""
 
     root: Tensor
     split: int
@@ -25,7 +25,7 @@ class Problem:
 
 
 def cholesky(covariance: Tensor, ridge: float) -> Tensor:
-    """The lower factor of ``covariance + ridge I``."""
+    """The lower factor of `covariance + ridge I`."""
     eye = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
     factor: Tensor = torch.linalg.cholesky(covariance + ridge * eye)
     return factor
@@ -39,7 +39,7 @@ def whiten(xx: Tensor, yy: Tensor, xy: Tensor, ridge: float) -> tuple[Tensor, Te
 
 
 def canonical_directions(p: Tensor, q: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Full bases ``U``, ``V`` that whiten the views and make ``U^T P^T Q V`` diagonal."""
+    """Full bases `U`, `V` that whiten the views and make `U^T P^T Q V` diagonal."""
     solve = torch.linalg.solve_triangular
     whitened, left, right = whiten(p.T @ p, q.T @ q, p.T @ q, ridge)
     u, sigma, vt = torch.linalg.svd(whitened)
@@ -51,7 +51,7 @@ def inner(a: Tensor, b: Tensor) -> float:
 
 
 class Point:
-    """The objective around ``b``: its value, its gradient and the canonical directions."""
+    """The objective around `b`: its value, its gradient and the canonical directions."""
 
     def __init__(self, problem: Problem, b: Tensor) -> None:
         self.problem, self.b = problem, b
@@ -67,18 +67,18 @@ class Point:
         self.residual = float(ratios.mean().sqrt()) / problem.mu
 
     def top_variates(self, matrix: Tensor) -> Tensor:
-        """``[X U, Y V]`` for the top directions."""
+        """`[X U, Y V]` for the top directions."""
         (x, y), k = self.problem.views(matrix), self.problem.rank
         return torch.cat([x @ self.u[:, :k], y @ self.v[:, :k]], 1)
 
     def _times_a(self, xu: Tensor, yv: Tensor) -> Tensor:
-        """``[X Y] A``, given ``X U`` and ``Y V`` for the top directions."""
+        """`[X Y] A`, given `X U` and `Y V` for the top directions."""
         k = self.problem.rank
         sigma, u, v = self.sigma[:k], self.u[:, :k], self.v[:, :k]
         return torch.cat([(xu * sigma - yv) @ u.T, (yv * sigma - xu) @ v.T], 1)
 
     def a(self) -> Tensor:
-        """``A``: twice the gradient of ``-corr`` in the covariance."""
+        """`A`: twice the gradient of `-corr` in the covariance."""
         u, v = self.u[:, : self.problem.rank], self.v[:, : self.problem.rank]
         return self._times_a(
             torch.cat([u, torch.zeros_like(v)]), torch.cat([torch.zeros_like(u), v])

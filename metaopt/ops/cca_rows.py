@@ -1,6 +1,6 @@
 """The CCA layer's passes over the rows: all of its work that grows with the batch.
 
-A pair of views ``(x, y)`` stands for the matrix ``[x y]``.
+A pair of views `(x, y)` stands for the matrix `[x y]`.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ KERNEL_WIDTH = {"cpu": 128, "cuda": 64}
 
 
 class Moments(NamedTuple):
-    """Of two matrices ``A`` and ``B`` with the same rows, in float64."""
+    """Of two matrices `A` and `B` with the same rows, in float64."""
 
     rows: Tensor
     mean_a: Tensor
@@ -30,7 +30,7 @@ class Moments(NamedTuple):
 
 
 class Term(NamedTuple):
-    """``([x y] - mean) @ matrix``."""
+    """`([x y] - mean) @ matrix`."""
 
     views: Views
     mean: Tensor
@@ -65,7 +65,7 @@ def _centre(views: Views, mask: Tensor | None, rows: Tensor) -> tuple[Tensor, Te
 
 
 def moments(a: Views, b: Views | None, mask: Tensor | None) -> Moments:
-    """The means and the cross-covariance of the unmasked rows. Without ``b``, ``B`` is ``A``."""
+    """The means and the cross-covariance of the unmasked rows. Without `b`, `B` is `A`."""
     x, y = a
     if uses_kernels(x, x.shape[-1], y.shape[-1]):
         return Moments(*operators.cca_moments.default(x, y, *(b or (None, None)), mask))
@@ -101,7 +101,7 @@ def pool(local: Moments, group: "dist.ProcessGroup") -> Moments:
 
 
 def displace(first: Term, second: Term | None, mask: Tensor | None) -> Views:
-    """``first.views`` plus both terms. Masked rows stay as they are."""
+    """`first.views` plus both terms. Masked rows stay as they are."""
     x, y = first.views
     if uses_kernels(x, x.shape[-1], y.shape[-1]):
         other = [None] * 4 if second is None else [*second.views, second.mean, second.matrix]

@@ -13,20 +13,21 @@ from metaopt.ops.cca import SETTINGS
 from metaopt.ops.cca_newton import ACCEPTABLE_RESIDUAL
 from metaopt.ops.cca_objective import cholesky
 from metaopt.ops.cca_solver import Settings
+from metaopt.ops.library import operators
 
 
 def _track(
     running_mean: Tensor,
     running_covariance: Tensor,
-    batches: Tensor,
     last_report: Tensor,
+    batches: Tensor,
     mean: Tensor,
     covariance: Tensor,
     report: Tensor,
     momentum: float,
 ) -> None:
     """Move the running moments towards the batch's, averaged over its separate problems."""
-    outer = batches.dim()
+    outer = running_mean.dim() - 1
     if mean.dim() > outer + 1:
         if not mean.numel():
             return
@@ -42,28 +43,30 @@ def _track(
         solved = report[..., 1] <= ACCEPTABLE_RESIDUAL
         mean = torch.where(solved[..., None], mean, running_mean)
         covariance = torch.where(solved[..., None, None], covariance, running_covariance)
-        batches.add_(solved)
+        batches.add_(solved if batches.dim() else solved.all())
     running_mean.lerp_(mean, weight)
     running_covariance.lerp_(covariance, weight.unsqueeze(-1))
-    torch.autograd.graph.increment_version(running_covariance)
 
 
 def _track_mapped(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[None, None]:
+    """The counter may be shared by buffers that are mapped."""
     buffers, mapped = list(args[:4]), [dim is not None for dim in dims[:4]]
     batch = batch_first(info.batch_size, dims[4:], args[4:])
-    if all(mapped):
-        buffers = batch_first(info.batch_size, dims[:4], buffers)
+    if all(mapped[:3]):
+        count = sum(mapped)
+        buffers[:count] = batch_first(info.batch_size, dims[:count], buffers[:count])
     elif any(mapped):
-        raise RuntimeError("vmap must map all of CCAProx's buffers, or none")
+        raise RuntimeError("vmap must map all of CCAProx's floating-point buffers, or none")
     else:  # Shared buffers take the average, as they do over any other leading dimension.
-        batch[:3] = [tensor.movedim(0, buffers[2].dim()) for tensor in batch[:3]]
-    torch.ops.metaopt.cca_track(*buffers, *batch)
+        batch[:3] = [tensor.movedim(0, buffers[0].dim() - 1) for tensor in batch[:3]]
+    operators.cca_track(*buffers, *batch)
     return None, None
 
 
 define(
-    "cca_track(Tensor(a!) running_mean, Tensor(b!) running_covariance, Tensor(c!) batches, "
-    "Tensor(d!) last_report, Tensor mean, Tensor covariance, Tensor report, float momentum) -> ()",
+    "cca_track(Tensor(a!) running_mean, Tensor(b!) running_covariance, "
+    "Tensor(c!) last_report, Tensor(d!) batches, Tensor mean, Tensor covariance, Tensor report, "
+    "float momentum) -> ()",
     _track,
     lambda *_: None,
     _track_mapped,
@@ -81,7 +84,7 @@ def _regression(covariance: Tensor, given: slice, missing: slice, ridge: float) 
 
 def _solve_population(covariance: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     rows = covariance.new_full(covariance.shape[:-2], math.inf)
-    shift = torch.ops.metaopt.cca_solve(covariance, rows, *settings)[0]
+    shift = operators.cca_solve(covariance, rows, *settings)[0]
     x, y = slice(settings.split), slice(settings.split, None)
     fill = torch.zeros_like(shift)
     fill[..., x, y] = _regression(covariance, x, y, settings.ridge)
@@ -89,37 +92,47 @@ def _solve_population(covariance: Tensor, settings: Settings) -> tuple[Tensor, T
     return shift, fill
 
 
-# For each running covariance: what its maps were made from, and the maps.
+# For each owner: the settings and covariance that it asked about last, and their maps.
 _solved = WeakIdKeyDictionary()
 
 
-def _fixed_maps(covariance: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    """``M - I`` for an endless batch, and the regressions of each view on the other."""
-    key, copy, maps = _solved.get(covariance, (None, None, None))
-    version = None if covariance.is_inference() else covariance._version
-    current = settings, covariance.data_ptr(), version
-    # Only the values show a write through ``.data``, but reading them would wait for a GPU.
-    by_value = covariance.is_cpu or version is None
-    if key != current or (by_value and not torch.equal(copy, covariance)):
+def _fixed_maps(owner: Tensor, covariance: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    """`M - I` for an endless batch, and the regressions of each view on the other."""
+    if covariance.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _solve_population(covariance, Settings(*settings))
+    # Values are compared, because buffers get copied, and written through `.data`.
+    shape, first = covariance.shape, covariance[(0,) * (covariance.dim() - 2)]
+    if covariance.dim() > 2 and (covariance == first).all():
+        covariance = first
+    key, copy, maps = _solved.get(owner, (None, None, None))
+    if key != (settings, covariance.device) or not torch.equal(copy, covariance):
         maps = _solve_population(covariance, Settings(*settings))
-        _solved[covariance] = current, covariance.clone(), maps
-    return maps[0].clone(), maps[1].clone()
+        _solved[owner] = (settings, covariance.device), covariance.clone(), maps
+    shift, fill = (m.expand(shape).clone(memory_format=torch.contiguous_format) for m in maps)
+    return shift, fill
 
 
-def _fake_fixed_maps(covariance: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_fixed_maps(owner: Tensor, covariance: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return covariance.new_empty(covariance.shape), covariance.new_empty(covariance.shape)
 
 
+def _fixed_maps_mapped(
+    info: Any, dims: Sequence[int], owner: Tensor, *args: Any
+) -> tuple[Any, int]:
+    return operators.cca_fixed_maps(owner, *batch_first(info.batch_size, dims[1:], args)), 0
+
+
 define(
-    f"cca_fixed_maps(Tensor covariance, {SETTINGS}) -> (Tensor, Tensor)",
+    f"cca_fixed_maps(Tensor owner, Tensor covariance, {SETTINGS}) -> (Tensor, Tensor)",
     _fixed_maps,
     _fake_fixed_maps,
+    _fixed_maps_mapped,
 )
 
-track = torch.ops.metaopt.cca_track.default
+track = operators.cca_track.default
 
 
-def fixed_maps(covariance: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-    """Eval mode's two matrices, solved for again only when the arguments have changed."""
-    shift, fill = torch.ops.metaopt.cca_fixed_maps.default(covariance, *settings)
+def fixed_maps(owner: Tensor, covariance: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Eval mode's two matrices. They are kept for as long as `owner`, any tensor, lives."""
+    shift, fill = operators.cca_fixed_maps.default(owner, covariance, *settings)
     return shift, fill

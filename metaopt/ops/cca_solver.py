@@ -1,7 +1,7 @@
-"""From a covariance to the CCA layer's map, and back; see ``csrc/core/cca.h``.
+"""From a covariance to the CCA layer's map, and back; see `csrc/core/cca.h`.
 
-With ``R^T R`` the covariance of the batch ``Z``, the layer's problem over all rows has the same
-solution as the one over a matrix ``B`` of ``R``'s size: the output is ``Z M``, where ``R M = B``.
+With `R^T R` the covariance of the batch `Z`, the layer's problem over all rows has the same
+solution as the one over a matrix `B` of `R`'s size: the output is `Z M`, where `R M = B`.
 """
 
 import math
@@ -29,7 +29,7 @@ NUDGE = 1e-6
 
 
 class Settings(NamedTuple):
-    """The operators' scalar arguments. The views part at column ``split``."""
+    """The operators' scalar arguments. The views part at column `split`."""
 
     split: int
     rank: int
@@ -53,7 +53,7 @@ def view_means(values: Tensor, split: int) -> Tensor:
 
 
 def _factor(covariance: Tensor, split: int) -> tuple[Tensor, Tensor]:
-    """``R`` of full row rank, and the transpose of a right inverse."""
+    """`R` of full row rank, and the transpose of a right inverse."""
     variance = covariance.diagonal()
     live = variance > CONSTANT_COLUMN * view_means(variance, split)
     deviation, inverse = variance.sqrt() * live, torch.where(live, variance.rsqrt(), 0)
@@ -82,7 +82,7 @@ def _damped_inverse(matrix: Tensor) -> Tensor:
 
 
 def solve(covariance: Tensor, count: float, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """``M - I``, the state for the backward pass, and (steps, residual). A failure gives NaN."""
+    """`M - I`, the state for the backward pass, and (steps, residual). A failure gives NaN."""
     width = len(covariance)
     shift = covariance.new_full((width, width), math.nan)
     state = covariance.new_full((state_size(width),), math.nan)
@@ -116,7 +116,7 @@ def solve(covariance: Tensor, count: float, settings: Settings) -> tuple[Tensor,
 
 
 def pull_back(state: Tensor, moment: Tensor, settings: Settings) -> Tensor:
-    """``K`` such that the input's gradient is ``G M^T + Z K``, given ``Z^T G / (n - 1)``."""
+    """`K` such that the input's gradient is `G M^T + Z K`, given `Z^T G / (n - 1)`."""
     width, split = len(moment), settings.split
     rows, rank, mu, scale_x, scale_y = state[:5].tolist()
     if math.isnan(mu) or not moment.isfinite().all():

@@ -1,4 +1,4 @@
-"""Operators for graph smoothing: nearest neighbours, and solves with ``I + L / lam``."""
+"""Operators for graph smoothing: nearest neighbours, and solves with `I + L / lam`."""
 
 import math
 from typing import Any
@@ -54,7 +54,7 @@ def _sparse_solve(z: Tensor, edges: Tensor, weights: Tensor, lam: float) -> Tens
 
 
 def _conjugate_gradients(z: Tensor, starts: Tensor, neighbors: Tensor, weights: Tensor) -> Tensor:
-    """Solve ``(I + D - W) x = z`` for every column, with ``W`` in compressed sparse rows."""
+    """Solve `(I + D - W) x = z` for every column, with `W` in compressed sparse rows."""
 
     def spread(x: Tensor) -> Tensor:
         # The one sparse product that is stable, fast and deterministic on both devices.
@@ -106,7 +106,7 @@ define(
 
 
 def nearest_neighbors(z: Tensor, count: int) -> Tensor:
-    """For each row of ``[..., n, d]``, the indices of the ``count`` closest other rows."""
+    """For each row of `[..., n, d]`, the indices of the `count` closest other rows."""
     indices: Tensor = torch.ops.metaopt.nearest_neighbors(z, count)
     return indices
 
@@ -151,10 +151,10 @@ def _across(x: Tensor, edges: Tensor) -> Tensor:
 
 
 def smooth(z: Tensor, edges: Tensor | None, weights: Tensor, lam: float) -> Tensor:
-    """``(I + L / lam)^-1 z`` for ``z`` of ``[..., n, d]``, with the same leading shape throughout.
+    """`(I + L / lam)^-1 z` for `z` of `[..., n, d]`, with the same leading shape throughout.
 
-    The graph is ``edges`` of ``[..., 2, m]`` with ``weights`` of ``[..., m]``, or just ``weights``
-    of ``[..., n, n]``. Each weight counts half in either direction.
+    The graph is `edges` of `[..., 2, m]` with `weights` of `[..., m]`, or just `weights`
+    of `[..., n, n]`. Each weight counts half in either direction.
     """
     result: Tensor = _Smooth.apply(z, edges, weights, lam)  # type: ignore[no-untyped-call]
     return result

@@ -183,6 +183,11 @@ def test_padded_problems_match_separate_ones(device):
     assert_close((q[~mask], grad[~mask]), (y[~mask], upstream[~mask]))
 
 
+def test_no_problems_at_all(device):
+    outputs, grad, _ = gradients(*torch.ones(2, 0, 5, 3, device=device))
+    assert (outputs[0].shape, grad.shape) == ((0, 5, 3), (0, 5, 6))
+
+
 def test_strided_views_and_an_unused_output(device):
     z = torch.cat(related_views(30, 4, 4, device), 1).T.contiguous().T.requires_grad_()
     assert gradcheck(lambda z: cca_prox(z[:, ::2], z[:, 1::2])[1].square().sum(), z, fast_mode=True)

@@ -1,4 +1,4 @@
-"""What ``CCAProx`` adds to the map: running moments, eval mode, errors and ranks."""
+"""What `CCAProx` adds to the map: running moments, eval mode, errors and ranks."""
 
 import copy
 
@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from metaopt.nn import CCAProx
 from metaopt.nn.functional import cca_prox
+from metaopt.ops import cca_running
 from tests.nn.cca_oracle import related_views
 
 
@@ -67,7 +68,7 @@ def test_a_missing_view_is_its_least_squares_prediction(trained):
     assert_close(layer(None, y), layer(predict(y, x), y), atol=5e-3, rtol=0)
 
 
-@pytest.mark.parametrize("change", ["lam", "train", "load"])
+@pytest.mark.parametrize("change", ["lam", "train", "data", "load"])
 def test_the_eval_map_never_goes_stale(change, trained):
     layer, x, y = trained
     before = layer(x, y)
@@ -75,11 +76,21 @@ def test_the_eval_map_never_goes_stale(change, trained):
         layer.lam = 2.0
     elif change == "train":
         layer.train()(x, y.flip(0))
+    elif change == "data":
+        layer.running_covariance.data.diagonal().mul_(2)
     else:
         layer.load_state_dict(CCAProx(5, 4).state_dict())
     after = layer.eval()(x, y)
     assert not torch.allclose(after[0], before[0])
     assert_close(after, copy.deepcopy(layer)(x, y))
+
+
+def test_the_eval_map_is_solved_for_once(trained, monkeypatch):
+    layer, x, y = trained
+    expected = layer(x, y)
+    monkeypatch.delattr(cca_running, "_solve_population")
+    copies = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    assert_close(torch.func.functional_call(layer, copies, (x, y)), expected)
 
 
 def test_lam_takes_effect_and_the_solve_is_reported(device):

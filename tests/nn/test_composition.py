@@ -7,8 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.nn.functional import mse_loss
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
+from metaopt import Learner, Reptile, Tasks
 from metaopt.nn import CCAProx, GroupLassoProx, L1Prox, LaplacianProx, Prox
 from metaopt.nn.functional import canonical_correlation
 
@@ -111,6 +114,16 @@ def test_autocast_does_not_lower_the_precision_inside(model, training, device):
     assert_close((result, grad), (expected, torch.autograd.grad(expected, z, z)), atol=0, rtol=0)
 
 
+def test_activation_checkpointing_and_offloading(model, device):
+    x = torch.randn(12, 8, device=device)
+    expected = output_and_gradients(model, x)
+    output = checkpoint(model, x, use_reentrant=False)
+    grads = torch.autograd.grad(output.square().sum(), list(model.parameters()))
+    assert_close((output, grads), expected)
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(output_and_gradients(model, x), expected)
+
+
 def test_state_dict_round_trip(model, device):
     x, file = torch.randn(12, 8, device=device), io.BytesIO()
     restored = copy.deepcopy(model).eval()
@@ -144,6 +157,52 @@ def test_vmap_over_weights_and_data_matches_a_loop(model, inside, device):
     assert_close(tuple(result), expected)
 
 
+class SecondOrder(Learner):
+    @staticmethod
+    def meta_gradient(runs):
+        adapted = runs.adapt(keep_path=True)
+        loss, gradient = runs.evaluate(adapted.weights)
+        return loss, runs.pull_back(adapted, gradient)
+
+
+def random_tasks(device):
+    shapes = [(2, 12, 8), (2, 12, 2)] * 2
+    return Tasks(*(torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes))
+
+
+def test_reptile_gives_the_same_on_the_batched_engine_as_task_by_task(model, device):
+    tasks, results = random_tasks(device), []
+    for engine in ("loop", "batched"):
+        learner = Reptile(copy.deepcopy(model).double(), mse_loss, 0.1, 2, engine=engine)
+        torch.optim.SGD(learner.parameters(), lr=0.1).step(learner.closure(tasks))
+        results.append((learner.model.state_dict(), learner.eval().predict(tasks)))
+    assert_close(*results)
+    assert not torch.allclose(learner.model[0].weight.float(), model[0].weight)
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "cca"])
+def test_second_order_meta_gradients_match_finite_differences(name, engine, device):
+    model, tasks = model_around(name).to(device, torch.float64), random_tasks(device)
+    learner = SecondOrder(model, mse_loss, 0.3, 1, engine=engine)
+    parameters = list(model.parameters())
+    step = [1e-6 * torch.randn_like(p) for p in parameters]
+    grads = torch.autograd.grad(learner(tasks).sum(), parameters)
+    losses = []
+    with torch.no_grad():
+        for scale in (1, -2):
+            torch._foreach_add_(parameters, step, alpha=scale)
+            losses.append(mse_loss(learner.predict(tasks), tasks.query_y) * len(tasks))
+    slope = sum((grad * part).sum() for grad, part in zip(grads, step, strict=True))
+    assert_close(slope, (losses[0] - losses[1]) / 2, atol=0, rtol=1e-5)
+
+
+def test_a_second_order_learner_refuses_the_cca_layer(device):
+    learner = SecondOrder(model_around("cca").to(device, torch.float64), mse_loss)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        learner(random_tasks(device))
+
+
 def test_vmap_advances_shared_running_moments_once(device):
     mapped, stacked = TwoViews().to(device), TwoViews().to(device)
     z = torch.randn(3, 12, 6, device=device)
@@ -164,7 +223,7 @@ def test_every_operator_passes_opcheck(device):
     mask, edges = x[..., 0] > -1, torch.randint(9, (2, 2, 5), device=device)
     rows, mean, _, covariance = ops.cca_moments(x, y, None, None, mask)
     shift, state, report = ops.cca_solve(covariance, rows, *settings)
-    buffers = list(CCAProx(3, 2).to(device).buffers())
+    *buffers, counter, last_report = CCAProx(3, 2).to(device).buffers()
     layer = Prox(Quartic()).to(device)
     z = torch.randn(2, 6, device=device, requires_grad=True)
     calls = [
@@ -172,8 +231,8 @@ def test_every_operator_passes_opcheck(device):
         (ops.cca_displace, x, y, mean, shift, x, y, mean, shift.mT, mask),
         (ops.cca_solve, covariance, rows, *settings),
         (ops.cca_pull_back, state, covariance, *settings),
-        (ops.cca_track, *buffers, mean, covariance, report, 0.1),
-        (ops.cca_fixed_maps, covariance[0], *settings),
+        (ops.cca_track, *buffers, last_report, counter, mean, covariance, report, 0.1),
+        (ops.cca_fixed_maps, torch.empty(0), covariance[0], *settings),
         (ops.nearest_neighbors, x, 2),
         (ops.laplacian_solve, x, edges, torch.rand(2, 5, device=device), 1.0),
         (ops.laplacian_solve, x, None, torch.rand(2, 9, 9, device=device), 1.0),

@@ -40,7 +40,7 @@ def test_bad_arguments_are_named():
         GroupLassoProx(1.0, 2)(torch.ones(5))
     with pytest.raises(ValueError, match="lam must be positive"):
         L1Prox(0.0)
-    with pytest.raises(ValueError, match="group_size must be a positive integer"):
+    with pytest.raises(ValueError, match="group_size must be an integer"):
         GroupLassoProx(1.0, 0)
     with pytest.raises(TypeError, match="floating-point"):
         L1Prox(1.0)(torch.arange(3))

@@ -1,6 +1,6 @@
 """Counts how often SciPy's L-BFGS-B, from the same start, finds a lower minimum than the layer.
 
-Run as ``python -m bench.cca_minima``.
+Run as `python -m bench.cca_minima`.
 """
 
 import itertools

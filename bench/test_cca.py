@@ -1,6 +1,6 @@
 """The CCA layer's forward and backward pass, against the published scheme and against torch.
 
-Run as ``OMP_NUM_THREADS=1 pytest bench/test_cca.py``. Each entry's ``extra_info`` holds its errors
+Run as `OMP_NUM_THREADS=1 pytest bench/test_cca.py`. Each entry's `extra_info` holds its errors
 against a float64 solve.
 """
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench import cca_published
+from bench import cca_lean, cca_published
 from metaopt.nn import CCAProx
 from metaopt.ops import cca_rows
 from metaopt.ops.cca_curvature import Curvature
@@ -48,12 +48,16 @@ def use_torch(monkeypatch, compiled):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("method", ["metaopt", "published", "torch", "torch compiled"])
+@pytest.mark.parametrize(
+    "method", ["metaopt", "published", "torch", "torch compiled", "torch lean"]
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_layer(benchmark, monkeypatch, case, method):
     kind, rows, width, rank = case
     if method == "torch compiled" and rows != 100:
         pytest.skip("compiling only saves dispatch time, which larger products hide")
+    if method == "torch lean" and (kind != "standard" or rank < width):
+        pytest.skip("it needs full rank and a well-conditioned batch")
     x, y = cca_published.make_views(kind, rows, width)
     upstream = [torch.randn_like(view) for view in (x, y)]
     exact = as_arrays(layer_step(x.double(), y.double(), [g.double() for g in upstream], rank)())
@@ -62,6 +66,8 @@ def test_layer(benchmark, monkeypatch, case, method):
     if method == "published":
         arrays = [tensor.double().numpy() for tensor in (x, y, *upstream)]
         result = benchmark(cca_published.forward_and_backward, *arrays, rank, LAM)
+    elif method == "torch lean":
+        result = as_arrays(benchmark(cca_lean.forward_and_backward, x, y, *upstream, LAM))
     else:
         if method != "metaopt":
             use_torch(monkeypatch, compiled=method == "torch compiled")

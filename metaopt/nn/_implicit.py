@@ -120,9 +120,10 @@ def gmres(matvec: Map, rhs: Tensor) -> Tensor:
     for _ in range(MAX_RESTARTS):
         x = x + _arnoldi_cycle(matvec, residual, eps * float(rhs.norm()))
         previous, residual = residual, rhs - matvec(x)
-        rounding = eps * (rhs.norm() + x.norm())
-        stalled = residual.norm() > 0.9 * previous.norm()
-        if residual.norm() <= (32 if stalled else 2) * rounding:
+        left, rounding = residual.norm(), eps * (rhs.norm() + x.norm())
+        # A product may be noisier than one rounding, and then the residual stops falling.
+        stalled = 0.9 * previous.norm() < left <= max(32 * rounding, eps**0.5 * rhs.norm())
+        if stalled or left <= 2 * rounding:
             return x * size
     raise RuntimeError(
         "Prox's backward pass did not converge: the solution is not a strict minimum, or it is "

@@ -80,6 +80,19 @@ def test_derivatives_reach_what_closures_read(device):
     assert gradgradcheck(call, inputs, fast_mode=True)
 
 
+def simplex(x):
+    sums = x.sort(descending=True).values.cumsum(-1) - 1
+    counts = torch.arange(1, x.shape[-1] + 1, device=x.device)
+    return (x - (sums / counts).amax(-1, keepdim=True)).relu()
+
+
+def test_rounding_in_the_users_functions_does_not_stop_the_solver(device):
+    z = 1e-3 * torch.randn(32, 8, dtype=torch.float64, device=device)
+    assert_close(prox(z, torch.sum, 0.3, simplex), simplex(z))
+    x = prox(z, lambda x: (1 + x * x).log().sum(), 0.3)
+    assert_close(0.3 * (z - x), 2 * x / (1 + x * x), atol=1e-14, rtol=0)
+
+
 def test_a_barrier_keeps_the_solver_inside_its_domain(device):
     z = torch.tensor([0.01, 1.0, 30.0], dtype=torch.float64, device=device)
     assert_close(prox(z, lambda x: -x.log().sum()), (z + (z * z + 4).sqrt()) / 2)

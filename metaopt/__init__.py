@@ -1,6 +1,6 @@
 """Meta-learning with many tasks, on fused C++ and CUDA kernels."""
 
-from metaopt import data, metrics, models, optim
+from metaopt import data, metrics, models, nn, optim
 from metaopt.data.tasks import Tasks
 from metaopt.engines.task_loss import TaskLoss
 from metaopt.evaluation import Evaluation, evaluate
@@ -16,5 +16,6 @@ __all__ = [
     "evaluate",
     "metrics",
     "models",
+    "nn",
     "optim",
 ]

@@ -5,6 +5,8 @@ import numbers
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:
+    if type(value) is int and value >= least:  # the abstract class below is slow to test for
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
     return int(value)

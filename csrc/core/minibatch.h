@@ -45,7 +45,7 @@ class Minibatch {
   }
 
  private:
-  static constexpr int kRounds = 4;
+  static constexpr int kRounds = 6;
   uint64_t round_keys_[kRounds];
   uint32_t rows_, first_, rotation_;
   int bits_ = 4;

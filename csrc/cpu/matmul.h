@@ -54,7 +54,7 @@ template <int kRows, int kPacks, class T>
 }
 
 template <int kPacks, class T, int... I>
-METAOPT_INLINE void multiply_panel(const Product<T>& p, std::integer_sequence<int, I...>) {
+METAOPT_INLINE void multiply_tiles(const Product<T>& p, std::integer_sequence<int, I...>) {
   static constexpr void (*kTiles[])(const Product<T>&, int) = {multiply_tile<I + 1, kPacks, T>...};
   constexpr int kMost = sizeof...(I);
   for (int row = 0; row < p.rows;) {
@@ -81,15 +81,22 @@ template <class T>
   }
 }
 
-// Outer products: one element of a times one row of b.
+// A product that is at most kTilePacks wide, with contiguous rows of b.
 template <class T>
-METAOPT_INLINE void multiply_by_rows(const Product<T>& p) {
-  constexpr int kWidest = kTilePacks * kLanes<T>;
-  alignas(kPackBytes) T transposed[kPanelDepth * kWidest];
+METAOPT_INLINE void multiply_panel(const Product<T>& p) {
+  const int packs = ceil_div(p.cols, kLanes<T>);
+  unroll<kTilePacks>([&](auto i) {
+    if (packs != i + 1) return;
+    multiply_tiles<i + 1>(p, std::make_integer_sequence<int, tile_rows(i + 1)>{});
+  });
+}
+
+template <class T>
+[[gnu::noinline, gnu::flatten]] void multiply_by_panels(const Product<T>& p) {
+  alignas(kPackBytes) T transposed[kPanelDepth * kTilePacks * kLanes<T>];
   for (int col = 0; col < p.cols;) {
-    const int packs_left = ceil_div(p.cols - col, kLanes<T>);
-    const int packs =
-        packs_left == kTilePacks + 1 ? kTilePacks - 1 : smaller(packs_left, kTilePacks);
+    const int left = ceil_div(p.cols - col, kLanes<T>);
+    const int packs = left == kTilePacks + 1 ? kTilePacks - 1 : smaller(left, kTilePacks);
     for (int k = 0; k < p.depth; k += kPanelDepth) {
       Product<T> panel{p.rows,
                        smaller(packs * kLanes<T>, p.cols - col),
@@ -105,10 +112,7 @@ METAOPT_INLINE void multiply_by_rows(const Product<T>& p) {
         transpose_panel(panel.b, panel.depth, panel.cols, rows_of_b);
         panel.b = rows_of_b;
       }
-      unroll<kTilePacks>([&](auto i) {
-        if (packs != i + 1) return;
-        multiply_panel<i + 1>(panel, std::make_integer_sequence<int, tile_rows(i + 1)>{});
-      });
+      multiply_panel(panel);
     }
     col += packs * kLanes<T>;
   }
@@ -165,7 +169,9 @@ template <class T>
   if (p.b.col_stride != 1 && (p.cols < 8 || p.rows <= 2)) {
     return multiply_by_dots(p, std::make_integer_sequence<int, kRegisters == 32 ? 20 : 9>{});
   }
-  multiply_by_rows(p);
+  const bool is_one_panel =
+      p.b.col_stride == 1 && p.cols <= kTilePacks * kLanes<T> && p.depth <= kPanelDepth;
+  is_one_panel ? multiply_panel(p) : multiply_by_panels(p);
 }
 
 }  // namespace METAOPT_TARGET

@@ -39,6 +39,7 @@ class Device {
  public:
   explicit Device(const torch::stable::Tensor& resident)
       : resident_(resident), index_(resident.get_device_index()), guard_(index_) {
+    STD_TORCH_CHECK(resident.is_cuda(), "the operands are on different devices");
     void* stream = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index_, &stream));
     stream_ = static_cast<cudaStream_t>(stream);

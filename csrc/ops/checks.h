@@ -33,11 +33,10 @@ inline ScalarType compute_type(ScalarType stored) {
   return stored == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
 }
 
+// The CPU's index is -1, and the dispatcher sends tensors of any third kind elsewhere.
 inline void check_device(const Tensor& tensor, const Tensor& reference, const char* name) {
-  STD_TORCH_CHECK(tensor.is_cuda() == reference.is_cuda() &&
-                      tensor.is_cpu() == reference.is_cpu() &&
-                      tensor.get_device_index() == reference.get_device_index(),
-                  name, " is on another device than the other operands");
+  STD_TORCH_CHECK(tensor.get_device_index() == reference.get_device_index(), name,
+                  " is on another device than the other operands");
 }
 
 inline void check_dtype(const Tensor& tensor, ScalarType dtype, const char* name) {

@@ -50,6 +50,8 @@ class Operands {
   TensorEntry select(size_t i) {
     index_ = i;
     layout_ = is_dense(leaders_[i]) ? leaders_[i] : torch::stable::empty_like(leaders_[i]);
+    sizes_ = layout_->sizes();
+    strides_ = layout_->strides();
     stored_ = leaders_[i].scalar_type();
     return {leaders_[i].numel(), floating_dtype(leaders_[i], "tensors"), 0};
   }
@@ -91,13 +93,13 @@ class Operands {
     const Tensor& tensor = pick(list, name);
     check_device(tensor, resident(), name);
     check_dtype(tensor, dtype, name);
-    const auto sizes = layout_->sizes(), strides = layout_->strides(), own = tensor.strides();
-    STD_TORCH_CHECK(tensor.sizes().equals(sizes), name, "[", index_, "] has the wrong shape");
+    const auto strides = tensor.strides();
+    STD_TORCH_CHECK(tensor.sizes().equals(sizes_), name, "[", index_, "] has the wrong shape");
     bool matches = true;
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      if (sizes[d] <= 1) continue;
-      matches &= own[d] == strides[d];
-      STD_TORCH_CHECK(!is_written || own[d] != 0 || tensor.numel() == 0, name, "[", index_,
+    for (size_t d = 0; d < sizes_.size(); ++d) {
+      if (sizes_[d] <= 1) continue;
+      matches &= strides[d] == strides_[d];
+      STD_TORCH_CHECK(!is_written || strides[d] != 0 || tensor.numel() == 0, name, "[", index_,
                       "] is expanded, so it cannot be written");
     }
     if (matches) return tensor;
@@ -110,6 +112,7 @@ class Operands {
   const Tensors& leaders_;
   size_t index_ = 0;
   std::optional<Tensor> layout_;
+  torch::headeronly::IntHeaderOnlyArrayRef sizes_, strides_;
   ScalarType stored_ = ScalarType::Float;
   std::vector<Staged> staged_;
 };

@@ -120,9 +120,10 @@ class Tasks:
         return self.map(lambda tensor: tensor[index])
 
     def _check_fields(self) -> None:
+        fields = vars(self)
         for name in _FIELDS:
-            for tensor in tensors_in(getattr(self, name)):
-                if tensor.shape[:1] != (self._count,):
+            for tensor in () if fields[name] is None else tensors_in(fields[name]):
+                if not tensor.ndim or tensor.shape[0] != self._count:
                     raise ValueError(
                         f"support_x holds {self._count} tasks, but {name} has shape "
                         f"{tuple(tensor.shape)}: the first dimension must be the task"
@@ -179,22 +180,23 @@ class _RaggedTasks(Tasks):
 
 def _plain(tree: Tree) -> Tree:
     """Turns a mapping of any class, such as a tokenizer's output, into one that can be walked."""
-    return dict(tree) if not isinstance(tree, Tensor) and isinstance(tree, Mapping) else tree
+    return dict(tree) if isinstance(tree, Mapping) else tree
 
 
 def _checked_set(name: str, x: Tree, y: Tree) -> tuple[Tree, Tree]:
-    x, y = _plain(x), _plain(y)
-    inputs = tensors_in(x)
-    if not inputs:
-        raise TypeError(f"{name}_x must be or hold tensors, not {type(x).__name__}")
-    if y is not None and not tensors_in(y):
-        raise TypeError(f"{name}_y must be None, or be or hold tensors, not {type(y).__name__}")
-    shape = tuple(inputs[0].shape)
+    are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+    if not are_tensors:
+        x, y = _plain(x), _plain(y)
+        if not tensors_in(x):
+            raise TypeError(f"{name}_x must be or hold tensors, not {type(x).__name__}")
+        if y is not None and not tensors_in(y):
+            raise TypeError(f"{name}_y must be None, or be or hold tensors, not {type(y).__name__}")
+    shape = tuple(tensors_in(x)[0].shape)
     if len(shape) < 2:
         raise ValueError(f"{name}_x must be [tasks, rows, ...], but has shape {shape}")
     if 0 in shape[:2]:
         raise ValueError(f"{name}_x is empty: it has {shape[0]} tasks of {shape[1]} rows")
-    if isinstance(x, Tensor) and isinstance(y, Tensor) and y.shape[:2] != shape[:2]:
+    if are_tensors and tuple(y.shape)[:2] != shape[:2]:
         raise ValueError(
             f"{name}_x and {name}_y must have the same tasks and rows, "
             f"but their shapes are {shape} and {tuple(y.shape)}"

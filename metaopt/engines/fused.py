@@ -1,15 +1,17 @@
 """All tasks' inner loops, from all points, in one native call."""
 
 from types import SimpleNamespace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from metaopt.engines.buffers import BufferChanges
+from metaopt.engines.fingerprint import fingerprint
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.runs import Runs
+from metaopt.engines.survey import Survey
 from metaopt.engines.tracing import trace
 from metaopt.ops.library import has_kernels
 from metaopt.ops.mlp import FusedMlp, Network
@@ -31,11 +33,18 @@ def _check_method(method: Method) -> None:
         raise Unsupported("the learner needs more than the inner gradients")
 
 
+class _Recognised(NamedTuple):
+    key: object
+    survey: Survey  # keeps alive the objects that the fingerprint names
+    plan: FusedMlp
+
+
 class FusedEngine:
-    """Recognises the model at every call, and keeps only what follows from its network."""
+    """Recognises the model at every call: by its fingerprint if it has one, else by tracing."""
 
     def __init__(self) -> None:
         self._plans: dict[tuple[Network, tuple[float | None, ...]], FusedMlp] = {}
+        self._last: _Recognised | None = None
 
     def plan(self, job: Job, method: Method, chunk: Chunk) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
@@ -51,6 +60,13 @@ class FusedEngine:
         _check_method(method)
 
         rows = job.batch_rows(chunk.tasks) or x.shape[1]
+        key = (parts := fingerprint(survey, x, y)), rows, job.rates
+        if parts is None or self._last is None or self._last.key != key:
+            self._last = _Recognised(key, survey, self._trace(job, x, y, rows))
+        return self._last.plan
+
+    def _trace(self, job: Job, x: Tensor, y: Tensor, rows: int) -> FusedMlp:
+        survey = job.survey
         key = trace(survey, x, y, rows), tuple(job.rates)
         if (plan := self._plans.get(key)) is None:
             with expecting_purity(survey, x.device):

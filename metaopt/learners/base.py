@@ -22,8 +22,8 @@ from metaopt.engines.task_loss import LossFunction, check_model_and_loss
 from metaopt.learners.closure import (
     MetaClosure,
     MetaGradients,
-    PerTaskLosses,
     deliver,
+    per_task_losses,
     previous_point,
 )
 
@@ -81,8 +81,7 @@ class Learner(nn.Module, ABC):
         self._commit(outcome, None)
         if not job.per_task:
             return outcome.losses
-        losses: Tensor = PerTaskLosses.apply(outcome.losses, outcome.gradients[0], *job.points[0])
-        return losses
+        return per_task_losses(job, outcome)
 
     def closure(self, tasks: Tasks) -> MetaClosure:
         """For `optimizer.step`: sets `.grad` to the mean meta-gradient, and returns the mean loss.

@@ -62,9 +62,15 @@ class MetaClosure:
         return loss
 
 
-class PerTaskLosses(torch.autograd.Function):
+def per_task_losses(job: Job, outcome: Outcome) -> Tensor:
     """Losses whose backward weights the tasks' meta-gradients, which are already known."""
+    losses: Tensor = _PerTaskLosses.apply(  # type: ignore[no-untyped-call]
+        outcome.losses, outcome.gradients[0], *job.survey.params
+    )
+    return losses
 
+
+class _PerTaskLosses(torch.autograd.Function):
     @staticmethod
     def forward(losses: Tensor, gradients: Sequence[Tensor | None], *params: Tensor) -> Tensor:
         return losses.clone()

@@ -75,7 +75,7 @@ class VRReptile(VarianceReduced):
         self.engine = engine
         self._runner = Runner()
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[..., Any] | None = None,
         tasks: Tasks | Iterable[Iterable[Any]] | None = None,

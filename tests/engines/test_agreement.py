@@ -74,7 +74,10 @@ def check_meta_steps(seed, engine, device):
     assert_same_model(model, reference.model)
 
 
-@pytest.mark.parametrize("seed", range(56))
+@pytest.mark.parametrize(
+    "seed",
+    [*(pytest.param(seed, marks=pytest.mark.sanitize) for seed in range(14)), *range(14, 56)],
+)
 def test_fused_engine(seed, kernel_device):
     check_meta_steps(seed, "fused", kernel_device)
 

@@ -180,6 +180,37 @@ def test_every_change_takes_effect_at_the_next_step():
     assert learner.float().closure(tasks.to(torch.float32))().dtype is torch.float32
 
 
+def test_every_change_to_stock_layers_takes_effect_too(monkeypatch):
+    linear = [nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2)]
+    model = nn.Sequential(linear[0], nn.LeakyReLU(), linear[1], nn.GELU(), nn.Dropout(0), linear[2])
+    learner = metaopt.Reptile(model.double(), nn.CrossEntropyLoss(), 0.1, 2)
+    tasks = metaopt.Tasks(random_tasks().support_x, torch.arange(6).repeat(4, 1) % 2)
+
+    def swap():
+        model[0], model[2] = model[2], model[0]
+
+    for change, engine in [
+        (lambda: None, "fused"),
+        (lambda: setattr(model[1], "negative_slope", 0.5), "fused"),
+        (lambda: setattr(model[3], "approximate", "tanh"), "fused"),
+        (lambda: setattr(learner.loss_fn, "reduction", "sum"), "fused"),
+        (lambda: setattr(learner.loss_fn, "ignore_index", 0), "fused"),
+        (lambda: setattr(model[0], "bias", None), "fused"),
+        (lambda: model[2].weight.requires_grad_(False), "fused"),
+        (swap, "fused"),
+        (lambda: setattr(learner.loss_fn, "weight", CLASS_WEIGHTS), "batched"),
+        (lambda: setattr(learner.loss_fn, "weight", None), "fused"),
+        (lambda: setattr(model[4], "p", 1.0), "batched"),
+        (model.eval, "fused"),
+        (lambda: setattr(model[1], "forward", torch.tanh), "fused"),
+        (lambda: delattr(model[1], "forward"), "fused"),
+        (lambda: monkeypatch.setattr(nn.GELU, "forward", lambda _, x: x.sigmoid()), "fused"),
+        (lambda: setattr(model[2], "weight", model[0].weight), "batched"),
+    ]:
+        change()
+        check_against_plain_training(learner, tasks, engine)
+
+
 def test_parametrizations_and_global_hooks_go_to_a_general_engine():
     learner = metaopt.Reptile(small_mlp(), F.mse_loss, 0.1, 2)
     with nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 0.9):

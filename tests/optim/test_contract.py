@@ -318,8 +318,14 @@ def test_a_step_invalidates_graphs_that_saved_the_weights(form):
 
 @pytest.mark.parametrize(
     "option",
-    [{"lr": -1}, {"lr": torch.nan}, {"lr": torch.ones(2)}, {"gamma": 0}, {"gamma": 1.1}]
-    + [{"weight_decay": -1}],
+    [
+        {"lr": -1},
+        {"lr": torch.nan},
+        {"lr": torch.ones(2)},
+        {"gamma": 0},
+        {"gamma": 1.1},
+        {"weight_decay": -1},
+    ],
 )
 def test_bad_hyperparameters_are_named(form, option):
     (name,) = option

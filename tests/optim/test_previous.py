@@ -157,7 +157,7 @@ def test_even_the_first_step_needs_a_second_gradient():
 
 
 def test_blocks_do_not_nest():
-    model, optimizer = started(small_mlp(), exact=False)
+    _, optimizer = started(small_mlp(), exact=False)
     with optimizer.previous(), pytest.raises(RuntimeError, match=r"inside previous\(\)"):
         optimizer.step()
     with optimizer.averaged(), pytest.raises(RuntimeError, match="outside it"):

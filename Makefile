@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo test lint bench setup gpu-check
+
+demo: setup
+	$(BIN)/python examples/sinusoid.py
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+bench: setup
+	$(BIN)/pytest -q bench -W ignore --benchmark-quiet
+
+setup: .venv/.built
+
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/.built: .venv/.installed pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	@echo "Compiling the kernels, which takes a minute or two"
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+# Needs no network: it uses the torch, pytest, CMake and CUDA toolkit that $(PYTHON) already has.
+gpu-check:
+	PYTHON=$(PYTHON) bash scripts/gpu_check.sh

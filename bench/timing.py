@@ -1,0 +1,65 @@
+"""Times one call at a time, to its completion on the device."""
+
+import time
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+
+
+def completed(function, device):
+    if device.type == "cpu":
+        return function
+
+    def call():
+        function()
+        torch.accelerator.synchronize(device)
+
+    return call
+
+
+def seconds(function, prepare=None):
+    if prepare is not None:
+        prepare()
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def record(benchmark, group, name, function, device, *, first, floor, prepare=None, budget=1.0):
+    """Times `function`, after an untimed `prepare`, as the row `name` of `group`.
+
+    `first` is the time of its first call, and `floor` the least that the machine's ceiling allows.
+    """
+    call = completed(function, device)
+    setup = None if prepare is None else completed(prepare, device)
+    rounds = max(5, int(budget / min(seconds(call, setup) for _ in range(3))))
+    benchmark.group = group
+    benchmark.extra_info.update(name=name, first=first, floor=floor)
+    benchmark.pedantic(call, setup=setup, rounds=rounds, warmup_rounds=rounds // 10)
+
+
+@cache
+def peak_flops(device):
+    """The best float32 rate of a large matrix product and a large convolution."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device)
+    trials = [(2 * size**3, lambda: matrix @ matrix)]
+    if device.type == "cpu":  # on a GPU, convolutions would use TF32
+        images, filters = (
+            torch.randn(shape).to(memory_format=torch.channels_last)
+            for shape in ((16, 128, 34, 34), (128, 128, 3, 3))
+        )
+        trials.append((2 * 16 * 32 * 32 * filters.numel(), lambda: F.conv2d(images, filters)))
+    return max(
+        flops / seconds(completed(call, device)) for flops, call in trials for _ in range(10)
+    )
+
+
+@cache
+def peak_bandwidth(device):
+    """Bytes read plus bytes written in a second, by a copy that is far larger than any cache."""
+    source = torch.ones(100_000_000, device=device)
+    destination = torch.zeros_like(source)
+    copy = completed(lambda: destination.copy_(source), device)
+    return 2 * source.nbytes / min(seconds(copy) for _ in range(10))

@@ -1,0 +1,72 @@
+"""The fused operator, called directly. tests/engines checks its values."""
+
+import pytest
+import torch
+
+from metaopt.ops.library import operators
+
+
+def arguments(device="cpu", **changes):
+    good = {
+        "starts": [torch.randn(2, 3, device=device), torch.randn(2, device=device)] * 2,
+        "codes": [3, 2, 0, 0, 2, 1],
+        "constants": [0.0, 0.1, 0.0],
+        "x": torch.randn(4, 5, 3, device=device),
+        "y": torch.randint(2, (4, 5), device=device),
+        "positions": None,
+        "loss": 1,
+        "is_mean": True,
+        "loss_scale": 1.0,
+        "ignore_index": -100,
+        "steps": 2,
+        "batch_rows": 3,
+        "seed": 0,
+        "draw": 0,
+        "per_task": False,
+        "gradient_scale": 1.0,
+    }
+    return tuple((good | changes).values())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("per_task", [False, True])
+def test_opcheck(per_task, device):
+    checks = ("test_schema", "test_faketensor")
+    results = torch.library.opcheck(
+        operators.mlp_adapt.default, arguments(device, per_task=per_task), test_utils=checks
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.sanitize
+def test_a_bad_label_sets_the_flag_and_spoils_the_gradient(device):
+    _, gradients, fault = operators.mlp_adapt(
+        *arguments(device, y=torch.full((4, 5), 2, device=device))
+    )
+    assert fault == 1
+    assert gradients.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"starts": []}, "every layer's tensors"),
+        ({"starts": [torch.ones(2, 3), torch.ones(2), torch.ones(2, 3)]}, "every layer's tensors"),
+        ({"starts": [torch.ones(3, 2), torch.ones(2)]}, "wrong shape"),
+        ({"starts": [torch.ones(2, 3), torch.ones(2).double()]}, "must have dtype"),
+        ({"codes": [3, 2, 0]}, "each layer needs"),
+        ({"codes": [3, 2, 99, 0, 2, 1]}, "unknown activation"),
+        ({"codes": [3, 0, 0, 0, 2, 1]}, "outputs must be between"),
+        ({"x": torch.ones(4, 5, 2)}, "does not fit the first layer"),
+        ({"x": torch.ones(0, 5, 3)}, "with a task in it"),
+        ({"y": torch.ones(4, 4, dtype=torch.int64)}, "y does not fit"),
+        ({"y": torch.ones(4, 5)}, "y must have dtype"),
+        ({"positions": torch.arange(3)}, "one entry for each task"),
+        ({"loss": 9}, "unknown loss"),
+        ({"steps": 0}, "steps must be between"),
+        ({"batch_rows": 6}, "exceeds the support set"),
+    ],
+)
+def test_arguments_are_checked(changes, message):
+    with pytest.raises(RuntimeError, match=message):
+        operators.mlp_adapt(*arguments(**changes))

@@ -1,14 +1,16 @@
 """The CCA layer's forward and backward pass, against the published scheme and against torch.
 
-Run as `OMP_NUM_THREADS=1 pytest bench/test_cca.py`. Each entry's `extra_info` holds its errors
-against a float64 solve.
+Each entry's `extra_info` holds its errors against a float64 solve.
 """
+
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from bench import cca_lean, cca_published
+from bench.timing import completed, peak_flops, record, seconds
 from metaopt.nn import CCAProx
 from metaopt.ops import cca_rows
 from metaopt.ops.cca_curvature import Curvature
@@ -24,66 +26,75 @@ CASES = [
 ]
 
 
-def layer_step(x, y, upstream, rank):
+def problem(kind, rows, width, device):
+    """Two views, and a gradient for each output."""
+    views = cca_published.make_views(kind, rows, width)
+    return [tensor.to(device) for tensor in (*views, *map(torch.randn_like, views))]
+
+
+def layer_step(x, y, grad_p, grad_q, rank):
     # The inputs are scaled already, and the published layer has no scale to differentiate.
-    layer = CCAProx(x.shape[1], y.shape[1], rank, LAM, normalize=False)
+    layer = CCAProx(x.shape[1], y.shape[1], rank, LAM, normalize=False).to(x.device)
     inputs = [view.detach().requires_grad_() for view in (x, y)]
 
     def step():
         outputs = layer(*inputs)
-        return outputs, torch.autograd.grad(outputs, inputs, upstream)
+        return outputs, torch.autograd.grad(outputs, inputs, (grad_p, grad_q))
 
     return step
 
 
-def as_arrays(result):
-    return [cca_published.flatten(*(t.detach().numpy() for t in pair)) for pair in result]
+def flat(result):
+    if isinstance(result, np.ndarray):
+        return result
+    return cca_published.flatten(*(view.detach().cpu().numpy() for view in result))
 
 
-def use_torch(monkeypatch, compiled):
-    monkeypatch.setattr(cca_rows, "KERNEL_WIDTH", {"cpu": 0})
-    torch.compiler.reset()
-    for name in ("hessian", "precondition") if compiled else ():
-        monkeypatch.setattr(Curvature, name, torch.compile(getattr(Curvature, name)))
+def floor(rows, width, device):
+    """The five products with the batch; the solve between them counts as free."""
+    return 10 * rows * (2 * width) ** 2 / peak_flops(device)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "method", ["metaopt", "published", "torch", "torch compiled", "torch lean"]
-)
+@pytest.mark.parametrize("name", ["metaopt", "published", "torch", "torch compiled", "torch lean"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
-def test_layer(benchmark, monkeypatch, case, method):
+def test_layer(benchmark, monkeypatch, case, name, device):
     kind, rows, width, rank = case
-    if method == "torch compiled" and rows != 100:
+    if device.type != "cpu" and (name not in ("metaopt", "torch") or case not in CASES[:4]):
+        pytest.skip("the GPU check has a time limit")
+    if name == "torch compiled" and rows != 100:
         pytest.skip("compiling only saves dispatch time, which larger products hide")
-    if method == "torch lean" and (kind != "standard" or rank < width):
+    if name == "torch lean" and (kind != "standard" or rank < width):
         pytest.skip("it needs full rank and a well-conditioned batch")
-    x, y = cca_published.make_views(kind, rows, width)
-    upstream = [torch.randn_like(view) for view in (x, y)]
-    exact = as_arrays(layer_step(x.double(), y.double(), [g.double() for g in upstream], rank)())
+    tensors = problem(kind, rows, width, device)
+    exact = layer_step(*(tensor.double() for tensor in tensors), rank)()
 
-    benchmark.group = f"CCA layer, {kind}, n={rows}, d={width}, k={rank}"
-    if method == "published":
-        arrays = [tensor.double().numpy() for tensor in (x, y, *upstream)]
-        result = benchmark(cca_published.forward_and_backward, *arrays, rank, LAM)
-    elif method == "torch lean":
-        result = as_arrays(benchmark(cca_lean.forward_and_backward, x, y, *upstream, LAM))
-    else:
-        if method != "metaopt":
-            use_torch(monkeypatch, compiled=method == "torch compiled")
-        step = layer_step(x, y, upstream, rank)
-        step()
-        result = as_arrays(benchmark(step))
+    step = layer_step(*tensors, rank)
+    if name == "published":
+        arrays = [tensor.double().numpy() for tensor in tensors]
+        step = partial(cca_published.forward_and_backward, *arrays, rank, LAM)
+    elif name == "torch lean":
+        step = partial(cca_lean.forward_and_backward, *tensors, LAM)
+    elif name != "metaopt":
+        monkeypatch.setattr(cca_rows, "KERNEL_WIDTH", {device.type: 0})
+    if name == "torch compiled":
+        torch.compiler.reset()
+        for method in ("hessian", "precondition"):
+            monkeypatch.setattr(Curvature, method, torch.compile(getattr(Curvature, method)))
 
-    for name, value, reference in zip(("output", "gradient"), result, exact, strict=True):
-        error = float(np.linalg.norm(value - reference) / np.linalg.norm(reference))
-        benchmark.extra_info[f"{name} error"] = error
-        assert method == "published" or error < 1e-3
+    group, first = f"CCA layer, {kind}, {(rows, width, rank)}", seconds(completed(step, device))
+    least = floor(rows, width, device)
+    record(benchmark, group, name, step, device, first=first, floor=least, budget=0.5)
+    for part, value, reference in zip(("output", "gradient"), step(), exact, strict=True):
+        error = np.linalg.norm(flat(value) - flat(reference)) / np.linalg.norm(flat(reference))
+        benchmark.extra_info[f"{part} error"] = float(error)
+        assert name == "published" or error < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["standard", "fresh"])
 @pytest.mark.parametrize(("rows", "rank"), [(256, 512), (2048, 32), (2048, 512)])
-def test_wide_views(benchmark, kind, rows, rank):
-    x, y = cca_published.make_views(kind, rows, 512)
-    benchmark.group = "CCA layer, 512 + 512 columns"
-    benchmark.pedantic(layer_step(x, y, [torch.randn_like(x), torch.randn_like(y)], rank))
+def test_wide_views(benchmark, kind, rows, rank, device):
+    step = completed(layer_step(*problem(kind, rows, 512, device), rank), device)
+    benchmark.group = f"CCA layer, {kind}, {(rows, 512, rank)}"
+    first = benchmark.pedantic(seconds, (step,))  # once: it takes up to minutes
+    benchmark.extra_info.update(name="metaopt", first=first, floor=floor(rows, 512, device))

@@ -27,6 +27,24 @@ def test_kernels_match_torch(shape, dim_x, dim_y, rank, kernel_device, monkeypat
     assert_close(result, forward_and_backward(x, y, **options))
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("rows", "dim_x", "dim_y"), [(500, 3, 5), (6, 34, 2)])
+def test_every_kernel_agrees_with_the_cpu_in_float64(rows, dim_x, dim_y, dtype, device):
+    z = torch.randn(2, rows, dim_x + dim_y)
+    z[..., 0] = 1  # a singular covariance takes the solve's last branch too
+    results = [
+        forward_and_backward(
+            *copy.requires_grad_().split([dim_x, dim_y], -1),
+            rank=1,
+            lam=100.0,
+            mask=(torch.arange(rows, device=copy.device) > 0).expand(2, rows),
+        )
+        for copy in (z.to(device, dtype, copy=True), z.double())
+    ]
+    assert_close(*results, atol=1e-3, rtol=0, check_device=False, check_dtype=False)
+
+
 def test_the_number_of_threads_changes_nothing():
     x, y = torch.randn(2, 3000, 5, requires_grad=True)
     before, results = torch.get_num_threads(), []

@@ -47,17 +47,29 @@ def compiled_update():
     return lambda *lists: check(lists[3] + lists[4]) and update(*lists)
 
 
+def accumulate(increments, gradients):
+    """Stands in for backward. It is not timed, but leaves everyone the same caches."""
+    for increment, gradient in zip(increments, gradients, strict=True):
+        increment.add_(gradient)
+
+
 def peer(update, weights, gradients, old_gradients):
     previous, estimates = ([t.clone() for t in source] for source in (weights, gradients))
-    spare = [weight.clone() for weight in weights] if old_gradients else []
+    spare = [weight.clone() for weight in weights]
 
     def step():
-        if old_gradients:
-            for destination, source in ((spare, weights), (weights, previous), (weights, spare)):
-                torch._foreach_copy_(destination, source)
+        for destination, source in ((spare, weights), (weights, previous), (weights, spare)):
+            torch._foreach_copy_(destination, source)
         update(weights, previous, estimates, gradients, old_gradients)
 
-    return step, None
+    if old_gradients:
+        return step, None
+    increments = spare
+
+    def passes():
+        accumulate([increment.zero_() for increment in increments], gradients)
+
+    return lambda: update(weights, previous, estimates, increments, []), passes
 
 
 def ours(weights, gradients, old_gradients):
@@ -85,8 +97,7 @@ def ours(weights, gradients, old_gradients):
         optimizer.zero_grad()
         with optimizer.previous():
             hand_over([increment.zero_() for increment in increments])
-        for increment, gradient in zip(increments, gradients, strict=True):
-            increment.add_(gradient)
+        accumulate(increments, gradients)
 
     return optimizer.step, passes
 

@@ -8,6 +8,13 @@
 
 namespace metaopt {
 
+template <class T>
+METAOPT_INLINE void exchange(T& a, T& b) {
+  const T held = a;
+  a = b;
+  b = held;
+}
+
 // Raises a flag if any value is infinite or NaN.
 struct FlagNonFinite {
   struct Entry : TensorEntry {
@@ -46,6 +53,21 @@ struct Discount {
   }
 };
 
+// Exchanges the parameters with other weights.
+struct Swap {
+  struct Entry : TensorEntry {
+    void* first;
+    void* second;
+  };
+
+  template <class Stored, class Team>
+  METAOPT_DEVICE void apply(const Team& team, const Entry& entry, Span span) const {
+    team.transform(
+        span.size, [](auto& first, auto& second) { exchange(first, second); },
+        span.of<Stored>(entry.first), span.of<Stored>(entry.second));
+  }
+};
+
 // One SGD step of an inner loop, which also adds the gradient to a running total. With `parked`,
 // the stepped weights then change places with the other trajectory's.
 struct InnerStep {
@@ -67,9 +89,7 @@ struct InnerStep {
     };
     const auto step_and_swap = [=](T& weight, T gradient, T& total, T& parked) {
       step(weight, gradient, total);
-      const T stepped = weight;
-      weight = parked;
-      parked = stepped;
+      exchange(weight, parked);
     };
     const auto run = [&](const auto& f, auto*... more) {
       team.transform(span.size, f, span.of<Stored>(entry.weight), span.of<Stored>(entry.gradient),

@@ -17,6 +17,8 @@
   X(Displace<double>)              \
   X(MultiTensor<FlagNonFinite>)    \
   X(MultiTensor<Discount>)         \
+  X(MultiTensor<Swap>)             \
+  X(MultiTensor<SumGroups>)        \
   X(MultiTensor<InnerStep>)        \
   X(MultiTensor<OuterStep>)        \
   X(AdvanceCounters)               \

@@ -46,14 +46,15 @@ struct Mlp {
     });
   }
 
-  // Writes the summed gradients, times `scale`, in the caller's layout, and starts a new sum.
-  METAOPT_DEVICE void flush(T* gradient, T scale) const {
-    for_each_block([&](const Block& block, int) {
+  // Writes the summed gradients, times `scale`, to one slot of the caller's tensors, which are
+  // listed as for load(). Then it starts a new sum.
+  METAOPT_DEVICE void flush(T* const* tensors, int64_t slot, T scale) const {
+    for_each_block([&](const Block& block, int index) {
       if (!block.adapts) return;
       const Matrix<T> total = in_copy(layout.total, block);
-      for_each_element(block, [&](int row, int col, int flat) {
-        gradient[block.gradient_offset + flat] = scale * total(row, col);
-      });
+      T* gradient = tensors[index] + slot * block.rows * block.cols;
+      for_each_element(
+          block, [&](int row, int col, int flat) { gradient[flat] = scale * total(row, col); });
     });
     team.map_packs(layout.copy_size, [](V& total) { total = V{}; }, workspace + layout.total);
   }

@@ -6,6 +6,7 @@
 #include "core/loss.h"
 #include "core/minibatch.h"
 #include "core/mlp.h"
+#include "core/multi_tensor.h"
 
 namespace metaopt {
 
@@ -31,11 +32,12 @@ struct MlpAdapt {
   uint64_t minibatch_key;
   int64_t groups;
   bool per_task;
-  T gradient_scale;
+  T share;  // multiplies every result
 
-  T* losses;       // [points, tasks]: each task's loss at its last step
-  T* gradients;    // [points, per_task ? tasks : groups, gradient_size]
-  int32_t* fault;  // raised by a target that the loss does not accept
+  // Each result has one slot for each task or, without `per_task`, for each group.
+  T* losses;            // the first point's, at the last step
+  T* const* gradients;  // [points, depth, 2]: the mean inner gradients
+  int32_t* fault;       // raised by a target that the loss does not accept
 
   template <class Team>
   METAOPT_DEVICE void operator()(const Team& team, int64_t index, void* workspace) const {
@@ -43,14 +45,16 @@ struct MlpAdapt {
     const Mlp<Team, T> mlp{team, layout, layers, depth, static_cast<T*>(workspace)};
     mlp.load(starts + point * depth * 2);
 
+    T total_loss = 0;
     const int64_t end = (group + 1) * support.tasks / groups;
     for (int64_t task = group * support.tasks / groups; task < end; ++task) {
-      const int64_t run = point * support.tasks + task;
-      const T last_loss = adapt(mlp, task);
-      team.once([&] { losses[run] = last_loss; });
-      if (per_task) mlp.flush(gradients + run * layout.gradient_size, gradient_scale);
+      total_loss += adapt(mlp, task);
+      if (!per_task && task + 1 < end) continue;
+      const int64_t slot = per_task ? task : group;
+      if (point == 0) team.once([&] { losses[slot] = share * total_loss; });
+      mlp.flush(gradients + point * depth * 2, slot, share / steps);
+      total_loss = 0;
     }
-    if (!per_task) mlp.flush(gradients + index * layout.gradient_size, gradient_scale);
   }
 
  private:
@@ -124,6 +128,29 @@ struct MlpAdapt {
     return reinterpret_cast<int*>(mlp.workspace + offset);
   }
 };
+
+// Adds up the groups' slots, in order.
+struct SumGroups {
+  struct Entry : TensorEntry {
+    void* total;
+    const void* slots;
+  };
+
+  int64_t groups;
+
+  template <class Stored, class Team>
+  METAOPT_DEVICE void apply(const Team& team, const Entry& entry, Span span) const {
+    const Stored* slots = span.of<Stored>(entry.slots);
+    team.for_each(span.size, [&](int i) {
+      Compute<Stored> total = 0;
+      for (int64_t group = 0; group < groups; ++group) total += slots[group * entry.size + i];
+      span.of<Stored>(entry.total)[i] = total;
+    });
+  }
+};
+
+template <>
+inline constexpr int64_t kShareOf<SumGroups> = 256;
 
 // The fewest groups per point that give every worker of the device the same number of teams.
 inline int64_t group_count(int64_t concurrency, int64_t points, int64_t tasks) {

@@ -15,8 +15,7 @@ struct Block {
   double rate = 0;
   bool is_flipped = false;  // whether the caller's tensor is the transpose of what is stored
   int pitch = 0;
-  int offset = 0;           // within each copy of the weights
-  int gradient_offset = 0;  // within the flat gradient
+  int offset = 0;  // within each copy of the weights
 };
 
 struct Layer {
@@ -35,9 +34,8 @@ struct Layer {
 // Offsets and sizes count elements of the compute type.
 struct MlpLayout {
   int batch_rows;
-  int first_adapting;  // the backward pass stops at this layer
-  int copy_size;       // of one padded copy of the weights
-  int gradient_size;
+  int first_adapting;         // the backward pass stops at this layer
+  int copy_size;              // of one padded copy of the weights
   int start, current, total;  // the meta-weights, the task's weights, and the summed gradients
   int input_pitch, inputs, targets, upstream, one;
   int picks, labels;  // ints, each in one element's room
@@ -54,14 +52,11 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) 
     layout.size += rows * row_size;
     return static_cast<int>(offset);
   };
-  int64_t gradient_size = 0;
   const auto place = [&](Block& block, int rows, int cols) {
     block.rows = rows;
     block.cols = cols;
     block.pitch = pitch(cols);
     block.offset = reserve(rows, block.pitch);
-    block.gradient_offset = static_cast<int>(gradient_size);
-    if (block.adapts) gradient_size += int64_t{rows} * cols;
   };
 
   const int depth = static_cast<int>(layers.size());
@@ -81,7 +76,6 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) 
   }
   const int64_t copy_size = layout.size;
   layout.copy_size = static_cast<int>(copy_size);
-  layout.gradient_size = static_cast<int>(gradient_size);
   layout.current = reserve(1, copy_size);
   layout.total = reserve(1, copy_size);
 

@@ -19,6 +19,10 @@ struct TensorEntry {
   int64_t start;  // within the concatenation of all entries
 };
 
+// How many elements a team takes. A rule that does much work on each specialises this.
+template <class Rule>
+inline constexpr int64_t kShareOf = 16384;
+
 // The part of one entry that falls to one team.
 struct Span {
   int64_t first;
@@ -38,7 +42,7 @@ struct Span {
 // large one is spread over many.
 template <class Rule>
 struct MultiTensor {
-  static constexpr int64_t kShare = 16384;
+  static constexpr int64_t kShare = kShareOf<Rule>;
   static constexpr int64_t kAlignment = 64;  // keeps every span aligned for vector loads
 
   Rule rule;

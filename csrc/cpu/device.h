@@ -7,6 +7,7 @@
 
 #include "core/team.h"
 #include "cpu/instruction_set.h"
+#include "ops/allocate.h"
 
 namespace metaopt::cpu {
 
@@ -32,23 +33,24 @@ class Device {
   void launch(const Kernel& kernel, int64_t teams, int64_t workspace_bytes) const {
     const int64_t workers = smaller(teams, concurrency());
     if (workers == 0) return;
-    // Whole pages keep one core's prefetcher out of the lines that another is writing.
-    const int64_t stride = round_up<int64_t>(workspace_bytes, 4096);
-    std::optional<torch::stable::Tensor> storage;
-    char* workspaces = nullptr;
-    if (stride) {
-      storage = torch::stable::new_empty(resident_, {workers * stride},
-                                         torch::headeronly::ScalarType::Byte);
-      workspaces = static_cast<char*>(storage->mutable_data_ptr());
-    }
     const auto run = runner<Kernel>();
-    torch::stable::parallel_for(0, workers, 1, [&](int64_t first, int64_t last) {
-      run(kernel, first * teams / workers, last * teams / workers, workspaces + first * stride);
-    });
+    // Small workspaces live on each worker's stack, and so stay in its own cache between calls.
+    std::optional<torch::stable::Tensor> heap;
+    const int64_t stride = round_up<int64_t>(workspace_bytes, kCacheLine);
+    if (stride > kStackBytes) {
+      heap = ops::allocate(resident_, {workers * stride}, torch::headeronly::ScalarType::Byte);
+    }
+    char* const spilled = heap ? static_cast<char*>(heap->mutable_data_ptr()) : nullptr;
+    const auto work = [&](int64_t first, int64_t last) {
+      alignas(kCacheLine) char stack[kStackBytes];
+      run(kernel, first * teams / workers, last * teams / workers,
+          spilled ? spilled + first * stride : stack);
+    };
+    workers == 1 ? work(0, 1) : torch::stable::parallel_for(0, workers, 1, work);
   }
 
  private:
-  static constexpr int kCacheLine = 64;
+  static constexpr int kCacheLine = 64, kStackBytes = 64 << 10;
 
   template <class Kernel>
   static auto runner() {

@@ -72,12 +72,19 @@ template <class T>
                                                      const Matrix<T> destination) {
   constexpr int n = kLanes<T>;
   for (int col = 0; col < cols; col += n) {
-    for (int k = 0; k < depth; k += n) {
+    const T* columns[n];
+    unroll<n>([&](auto j) { columns[j] = &source(0, smaller<int>(col + j, cols - 1)); });
+    // Half as many rows take half the shuffles.
+    const auto copy = [&](int k, auto rows) {
       Pack<T> square[n];
-      unroll<n>([&](auto j) { square[j] = load(&source(k, smaller<int>(col + j, cols - 1))); });
+      unroll<n>([&](auto j) { square[j] = load(columns[j] + k); });
       transpose<T>(square);
-      unroll<n>([&](auto i) { store(&destination(k + i, col), square[i]); });
-    }
+      T* row = destination.data + k * destination.row_stride + col;
+      unroll<rows>([&](auto i) { store(row + i * destination.row_stride, square[i]); });
+    };
+    int k = 0;
+    for (; k + n / 2 < depth; k += n) copy(k, std::integral_constant<int, n>{});
+    if (k < depth) copy(k, std::integral_constant<int, n / 2>{});
   }
 }
 

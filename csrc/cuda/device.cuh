@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cuda/team.cuh"
+#include "ops/allocate.h"
 
 namespace metaopt::cuda {
 
@@ -103,8 +104,7 @@ class Device {
 
   // Freed with this object: torch's allocator reuses memory in stream order.
   char* allocate(int64_t bytes) {
-    storage_.push_back(
-        torch::stable::new_empty(resident_, {bytes}, torch::headeronly::ScalarType::Byte));
+    storage_.push_back(ops::allocate(resident_, {bytes}, torch::headeronly::ScalarType::Byte));
     return static_cast<char*>(storage_.back().mutable_data_ptr());
   }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/dtype.h"
+#include "ops/allocate.h"
 
 namespace metaopt::ops {
 
@@ -63,10 +64,6 @@ T* scalar_pointer(const Tensor& tensor, const Tensor& reference, const char* nam
   } else {
     return static_cast<T*>(tensor.mutable_data_ptr());
   }
-}
-
-inline Tensor new_flag(const Tensor& resident) {
-  return torch::stable::new_zeros(resident, {}, ScalarType::Int);
 }
 
 }  // namespace metaopt::ops

@@ -25,6 +25,44 @@ class Sources {
   Tensors copies_;
 };
 
+// Tensors that a kernel fills one slot at a time. The slots become the first dimension if they are
+// to be kept, and are otherwise added up.
+class Results {
+ public:
+  Results(const Tensor& resident, ScalarType dtype, int64_t slots, bool keeps_slots)
+      : resident_(resident), dtype_(dtype), slots_(slots), keeps_slots_(keeps_slots) {}
+
+  // Returns where the kernel should write.
+  void* add(std::vector<int64_t> shape) {
+    if (keeps_slots_) shape.insert(shape.begin(), slots_);
+    const Tensor& result = tensors_.emplace_back(allocate(resident_, shape, dtype_));
+    if (keeps_slots_ || slots_ == 1) return result.mutable_data_ptr();
+    const int64_t size = result.numel();
+    void* slots = scratch_.emplace_back(allocate(resident_, {slots_, size}, dtype_)).data_ptr();
+    sums_.push_back({{size, floating_dtype(result, "results"), 0}, result.data_ptr(), slots});
+    return slots;
+  }
+
+  template <class Device>
+  const Tensors& finish(Device& device) {
+    if (!sums_.empty()) apply_rule(device, SumGroups{slots_}, sums_);
+    return tensors_;
+  }
+
+ private:
+  const Tensor& resident_;
+  ScalarType dtype_;
+  int64_t slots_;
+  bool keeps_slots_;
+  Tensors tensors_, scratch_;
+  std::vector<SumGroups::Entry> sums_;
+};
+
+inline std::vector<int64_t> weight_shape(const Layer& layer) {
+  if (layer.is_input_major) return {layer.inputs, layer.outputs};
+  return {layer.outputs, layer.inputs};
+}
+
 // For each layer, `codes` holds (inputs, outputs, activation, is_input_major, weight's role, bias's
 // role) and `constants` holds (negative slope, weight's rate, bias's rate).
 inline std::vector<Layer> read_layers(const std::vector<int64_t>& codes,
@@ -64,7 +102,7 @@ inline std::vector<Source> read_starts(const Tensors& starts, const std::vector<
                                        Sources& sources) {
   std::vector<Source> table;
   size_t next = 0;
-  const auto take = [&](std::initializer_list<int64_t> shape) {
+  const auto take = [&](const std::vector<int64_t>& shape) {
     STD_TORCH_CHECK(next < starts.size(), "starts must hold every layer's tensors for each point");
     STD_TORCH_CHECK(starts[next].sizes().equals(shape), "starts[", next, "] has the wrong shape");
     check_dtype(starts[next], starts[0].scalar_type(), "starts");
@@ -72,9 +110,8 @@ inline std::vector<Source> read_starts(const Tensors& starts, const std::vector<
   };
   do {
     for (const Layer& layer : layers) {
-      const int64_t in = layer.inputs, out = layer.outputs;
-      table.push_back(layer.is_input_major ? take({in, out}) : take({out, in}));
-      table.push_back(layer.has_bias ? take({out}) : Source{});
+      table.push_back(take(weight_shape(layer)));
+      table.push_back(layer.has_bias ? take({layer.outputs}) : Source{});
     }
   } while (next < starts.size());
   return table;
@@ -107,16 +144,16 @@ inline SupportSets read_support(const Tensor& x, const Tensor& y,
 inline constexpr char kMlpAdapt[] =
     "mlp_adapt(Tensor[] starts, int[] codes, float[] constants, Tensor x, Tensor y, "
     "Tensor? positions, int loss, bool is_mean, float loss_scale, int ignore_index, int steps, "
-    "int batch_rows, int seed, int draw, bool per_task, float gradient_scale) "
-    "-> (Tensor, Tensor, Tensor)";
+    "int batch_rows, int seed, int draw, bool per_task, float share) "
+    "-> (Tensor, Tensor[], Tensor)";
 
 template <class Device>
-std::tuple<Tensor, Tensor, Tensor> mlp_adapt(Tensors starts, std::vector<int64_t> codes,
-                                             std::vector<double> constants, Tensor x, Tensor y,
-                                             std::optional<Tensor> positions, int64_t loss_code,
-                                             bool is_mean, double loss_scale, int64_t ignore_index,
-                                             int64_t steps, int64_t batch_rows, int64_t seed,
-                                             int64_t draw, bool per_task, double gradient_scale) {
+std::tuple<Tensor, Tensors, Tensor> mlp_adapt(Tensors starts, std::vector<int64_t> codes,
+                                              std::vector<double> constants, Tensor x, Tensor y,
+                                              std::optional<Tensor> positions, int64_t loss_code,
+                                              bool is_mean, double loss_scale, int64_t ignore_index,
+                                              int64_t steps, int64_t batch_rows, int64_t seed,
+                                              int64_t draw, bool per_task, double share) {
   STD_TORCH_CHECK(loss_code >= 0 && loss_code < static_cast<int64_t>(LossKind::kCount),
                   "unknown loss ", loss_code);
   const Loss loss{static_cast<LossKind>(loss_code), is_mean, loss_scale, ignore_index};
@@ -137,10 +174,16 @@ std::tuple<Tensor, Tensor, Tensor> mlp_adapt(Tensors starts, std::vector<int64_t
   const int depth = static_cast<int>(layers.size());
   const int64_t points = start_table.size() / (2 * depth);
   const int64_t groups = group_count(device.concurrency(), points, support.tasks);
-  const ScalarType dtype = compute_type(starts[0].scalar_type());
-  Tensor losses = torch::stable::new_empty(x, {points, support.tasks}, dtype);
-  Tensor gradients = torch::stable::new_empty(
-      x, {points, per_task ? support.tasks : groups, layout.gradient_size}, dtype);
+  Results results(x, compute_type(starts[0].scalar_type()), per_task ? support.tasks : groups,
+                  per_task);
+  void* losses = results.add({});
+  std::vector<void*> gradients;
+  for (int64_t point = 0; point < points; ++point) {
+    for (const Layer& layer : layers) {
+      gradients.push_back(layer.weight.adapts ? results.add(weight_shape(layer)) : nullptr);
+      gradients.push_back(layer.bias.adapts ? results.add({layer.outputs}) : nullptr);
+    }
+  }
   Tensor fault = new_flag(x);
 
   const auto launch = [&](auto type) {
@@ -155,20 +198,15 @@ std::tuple<Tensor, Tensor, Tensor> mlp_adapt(Tensors starts, std::vector<int64_t
                              mix(seed, draw),
                              groups,
                              per_task,
-                             static_cast<T>(gradient_scale),
-                             losses.mutable_data_ptr<T>(),
-                             gradients.mutable_data_ptr<T>(),
+                             static_cast<T>(share),
+                             static_cast<T*>(losses),
+                             reinterpret_cast<T* const*>(device.upload(gradients)),
                              fault.mutable_data_ptr<int32_t>()};
     device.launch(kernel, points * groups, layout.size * element_size);
   };
   is_double ? launch(double{}) : launch(float{});
-
-  if (per_task) return {losses, gradients, fault};
-  const int64_t group_dim = 1;
-  return {losses,
-          groups == 1 ? torch::stable::squeeze(gradients, group_dim)
-                      : torch::stable::sum(gradients, {{&group_dim, 1}}),
-          fault};
+  const Tensors& finished = results.finish(device);
+  return {finished.front(), Tensors(finished.begin() + 1, finished.end()), fault};
 }
 
 }  // namespace metaopt::ops

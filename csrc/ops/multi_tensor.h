@@ -38,6 +38,25 @@ void discount_(Tensors gradients, Tensors steps, double factor) {
   operands.finish();
 }
 
+inline constexpr char kSwap[] =
+    "swap_(Tensor(a!)[] firsts, Tensor(b!)[] seconds, Tensor(c!) is_swapped) -> ()";
+
+template <class Device>
+void swap_(Tensors firsts, Tensors seconds, Tensor is_swapped) {
+  STD_TORCH_CHECK(is_swapped.is_cpu(), "is_swapped must be on the CPU");
+  bool* flag = scalar_pointer<bool>(is_swapped, is_swapped, "is_swapped");
+  Operands operands(firsts);
+  std::vector<Swap::Entry> entries;
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    entries.push_back(
+        {operands.select(i), operands.write(firsts, "firsts"), operands.write(seconds, "seconds")});
+  }
+  Device device(operands.resident());
+  apply_rule(device, Swap{}, entries);
+  operands.finish();
+  *flag = !*flag;
+}
+
 inline constexpr char kInnerStep[] =
     "inner_step_(Tensor(a!)[] weights, Tensor[] gradients, Tensor(b!)[] totals, "
     "Tensor(c!)[] parked, float[] rates) -> ()";

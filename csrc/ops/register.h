@@ -17,6 +17,7 @@ void define_operators(Library& library) {
   library.def(kCcaDisplace);
   library.def(kAnyNonFinite);
   library.def(kDiscount);
+  library.def(kSwap);
   library.def(kInnerStep);
   library.def(kOuterStep);
   library.def(kMlpAdapt);
@@ -30,6 +31,7 @@ void implement_operators(Library& library) {
   library.impl("cca_displace", TORCH_BOX(&cca_displace<Device>));
   library.impl("any_nonfinite", TORCH_BOX(&any_nonfinite<Device>));
   library.impl("discount_", TORCH_BOX(&discount_<Device>));
+  library.impl("swap_", TORCH_BOX(&swap_<Device>));
   library.impl("inner_step_", TORCH_BOX(&inner_step_<Device>));
   library.impl("outer_step_", TORCH_BOX(&outer_step_<Device>));
   library.impl("mlp_adapt", TORCH_BOX(&mlp_adapt<Device>));

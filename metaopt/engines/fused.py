@@ -1,20 +1,19 @@
 """All tasks' inner loops, from all points, in one native call."""
 
 from types import SimpleNamespace
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from metaopt.engines.buffers import BufferChanges
-from metaopt.engines.fingerprint import fingerprint
+from metaopt.engines.guard import Guard
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.runs import Runs
-from metaopt.engines.survey import Survey
 from metaopt.engines.tracing import trace
 from metaopt.ops.library import has_kernels
-from metaopt.ops.mlp import FusedMlp, Network
+from metaopt.ops.mlp import FusedMlp
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MOST_PLANS = 32
@@ -33,18 +32,13 @@ def _check_method(method: Method) -> None:
         raise Unsupported("the learner needs more than the inner gradients")
 
 
-class _Recognised(NamedTuple):
-    key: object
-    survey: Survey  # keeps alive the objects that the fingerprint names
-    plan: FusedMlp
-
-
 class FusedEngine:
-    """Recognises the model at every call: by its fingerprint if it has one, else by tracing."""
+    """Recognises the model at every call: by a guard if it has one, otherwise by tracing."""
 
     def __init__(self) -> None:
-        self._plans: dict[tuple[Network, tuple[float | None, ...]], FusedMlp] = {}
-        self._last: _Recognised | None = None
+        self._guard: Guard | None = None
+        self._while_guarded: dict[object, FusedMlp] = {}
+        self._by_network: dict[object, FusedMlp] = {}
 
     def plan(self, job: Job, method: Method, chunk: Chunk) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
@@ -60,29 +54,41 @@ class FusedEngine:
         _check_method(method)
 
         rows = job.batch_rows(chunk.tasks) or x.shape[1]
-        key = (parts := fingerprint(survey, x, y)), rows, job.rates
-        if parts is None or self._last is None or self._last.key != key:
-            self._last = _Recognised(key, survey, self._trace(job, x, y, rows))
-        return self._last.plan
+        if self._guard is not None and not self._guard.holds(survey):
+            self._guard = None
+            self._while_guarded.clear()
+            self._by_network.clear()
+        call = rows, x.shape[2:], x.dtype, y.shape[2:], y.dtype, *job.rates
+        if (plan := self._while_guarded.get(call)) is None:
+            plan = self._trace(job, x, y, rows)
+            if self._guard is not None:
+                _remember(self._while_guarded, call, plan)
+        return plan
 
     def _trace(self, job: Job, x: Tensor, y: Tensor, rows: int) -> FusedMlp:
         survey = job.survey
         key = trace(survey, x, y, rows), tuple(job.rates)
-        if (plan := self._plans.get(key)) is None:
+        if (plan := self._by_network.get(key)) is None:
             with expecting_purity(survey, x.device):
                 if trace(survey, x, y, rows, serial=1 << 20) != key[0]:
                     raise Unsupported("the model or loss changes from call to call")
-            if len(self._plans) == _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = FusedMlp(*key)
-        if not plan.adapting:
-            raise Unsupported("the loss depends on no parameter that adapts")
+            plan = FusedMlp(*key)
+            if not plan.adapting:
+                raise Unsupported("the loss depends on no parameter that adapts")
+            self._guard = self._guard or Guard.of(survey)
+            _remember(self._by_network, key, plan)
         return plan
+
+
+def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> None:
+    if len(plans) == _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
 
 
 def outcome(plan: FusedMlp, job: Job, chunk: Chunk) -> Outcome:
     x, positions = chunk.tasks.support_x, chunk.positions
-    losses, flat = plan.adapt(
+    losses, gradients = plan.adapt(
         job.points,
         x,
         chunk.tasks.support_y,
@@ -92,21 +98,6 @@ def outcome(plan: FusedMlp, job: Job, chunk: Chunk) -> Outcome:
         seed=job.seed,
         draw=job.draw,
         per_task=job.per_task,
-        scale=1 / job.steps / (1 if job.per_task else chunk.batch_tasks),
+        share=1.0 if job.per_task else 1 / chunk.batch_tasks,
     )
-    params = [job.survey.params[index] for index in plan.adapting]
-    if job.per_task:
-        sizes = [param.numel() for param in params]
-        pieces = [
-            piece.view(-1, *param.shape)
-            for point in flat
-            for piece, param in zip(point.split(sizes, dim=1), params, strict=True)
-        ]
-    else:
-        pieces = torch._C._nn.unflatten_dense_tensors(flat.view(-1), params * len(job.points))
-    remaining = iter(pieces)
-    gradients: list[list[Tensor | None]] = [[None] * len(job.rates) for _ in job.points]
-    for point in gradients:
-        for index in plan.adapting:
-            point[index] = next(remaining)
-    return Outcome(losses[0], gradients, BufferChanges())
+    return Outcome(losses, gradients, BufferChanges())

@@ -39,7 +39,7 @@ class Job:
         seed: With `draw` and a task's position, it fixes the mini-batches.
         draw: How many batches of tasks came before.
         support_norms: Batch-norm layers that use the support set's statistics on the queries.
-        per_task: Whether to keep each task's meta-gradient instead of the mean.
+        per_task: Whether to keep each task's loss and meta-gradient instead of the mean.
     """
 
     survey: Survey
@@ -87,10 +87,9 @@ class Outcome(NamedTuple):
     """A chunk's results.
 
     Attributes:
-        losses: One for each task.
-        gradients: For each point and parameter, the chunk's share of the batch's mean
-            meta-gradient, or with `per_task` every task's own. `None` for a parameter that does
-            not adapt or that the loss does not depend on.
+        losses: The chunk's share of the batch's mean loss or, with `per_task`, every task's own.
+        gradients: Likewise for the meta-gradient, by point and parameter. `None` for a parameter
+            that does not adapt or that the loss does not depend on.
         buffers: The chunk's share of the change to the model's buffers, not yet applied.
     """
 
@@ -101,25 +100,22 @@ class Outcome(NamedTuple):
 
 def combine(job: Job, count: int, parts: Iterable[tuple[Chunk, Outcome]]) -> Outcome:
     """The outcome of a batch of `count` tasks, holding only one part in memory at a time."""
-    whole: Outcome | None = None
-    for chunk, part in parts:
-        if chunk.positions is None:
-            return part
-        if whole is None:
-            nothing: list[list[Tensor | None]] = [[None] * len(job.rates) for _ in job.points]
-            whole = Outcome(part.losses.new_empty(count), nothing, BufferChanges())
-        places = chunk.positions.to(part.losses.device, non_blocking=True)
-        whole.losses[places] = part.losses
-        whole.buffers.merge(part.buffers)
-        for totals, gradients in zip(whole.gradients, part.gradients, strict=True):
-            for index, (total, gradient) in enumerate(zip(totals, gradients, strict=True)):
-                if gradient is None:
-                    continue
-                if job.per_task:
-                    if total is None:
-                        total = totals[index] = gradient.new_zeros(count, *gradient.shape[1:])
-                    total[places] = gradient
-                else:
-                    totals[index] = gradient if total is None else total.add_(gradient)
-    assert whole is not None
-    return whole
+
+    def add(total: Tensor | None, part: Tensor, chunk: Chunk) -> Tensor:
+        if not job.per_task:
+            return part if total is None else total.add_(part)
+        if total is None:
+            total = part.new_zeros(count, *part.shape[1:])
+        return total.index_copy_(0, chunk.places().to(part.device, non_blocking=True), part)
+
+    losses, buffers = None, BufferChanges()
+    gradients: list[list[Tensor | None]] = [[None] * len(job.rates) for _ in job.points]
+    for chunk, outcome in parts:
+        losses = add(losses, outcome.losses, chunk)
+        buffers.merge(outcome.buffers)
+        for totals, point in zip(gradients, outcome.gradients, strict=True):
+            for index, gradient in enumerate(point):
+                if gradient is not None:
+                    totals[index] = add(totals[index], gradient, chunk)
+    assert losses is not None
+    return Outcome(losses, gradients, buffers)

@@ -134,17 +134,21 @@ class Runs(ABC):
         """Runs `method`, and reduces its results over the tasks."""
         loss, weights = method(self)
         share = 1 / self.chunk.batch_tasks
-        points = range(self.shape[1] if self.shape else 1)
-        gradients: list[list[Tensor | None]] = [[None] * len(self.job.rates) for _ in points]
+
+        def by_point(result: Tensor) -> list[Tensor]:
+            points = self._by_task_and_point(result).to(compute_dtype(result.dtype)).unbind(1)
+            return [own if self.job.per_task else own.sum(0).mul_(share) for own in points]
+
+        losses = by_point(loss)
+        gradients: list[list[Tensor | None]] = [[None] * len(self.job.rates) for _ in losses]
         for index, weight, is_used in zip(self._adapting, weights, self._is_used, strict=True):
             if is_used:
-                gradient = self._by_task_and_point(weight).to(compute_dtype(weight.dtype))
-                for point, own in enumerate(gradient.unbind(1)):
-                    gradients[point][index] = own if self.job.per_task else own.sum(0).mul_(share)
+                for point, gradient in zip(gradients, by_point(weight), strict=True):
+                    point[index] = gradient
         changes = BufferChanges()
         for buffer, value in (self._advanced or {}).items():
             changes.add(buffer, buffer, self._by_task_and_point(value)[:, 0], share)
-        return Outcome(self._by_task_and_point(loss)[:, 0], gradients, changes)
+        return Outcome(losses[0], gradients, changes)
 
     @abstractmethod
     def _holding(self, weights: Weights, buffers: Buffers) -> AbstractContextManager[Weights]:

@@ -1,8 +1,7 @@
 """Recognises an MLP and its loss by the torch functions that they call.
 
 The model runs on placeholders while every function is intercepted, so nothing is computed and
-nothing is written. That is cheap enough to repeat at each step, which is why a plan can never
-miss a change to any Python value that the model or the loss reads.
+nothing is written. That is cheap enough to repeat at each step.
 """
 
 import enum
@@ -265,7 +264,8 @@ def _number(value: object) -> float:
 
 def _functions(*names: str) -> list[Callable[..., Any]]:
     """Every spelling of these names: as a function, as a functional and as a method."""
-    return [getattr(home, n) for n in names for home in (torch, F, Tensor) if hasattr(home, n)]
+    found = (getattr(home, name, None) for name in names for home in (torch, F, Tensor))
+    return list(filter(callable, found))
 
 
 def _handlers() -> dict[Any, Callable[..., Tensor]]:
@@ -320,10 +320,15 @@ def _handlers() -> dict[Any, Callable[..., Tensor]]:
 
 
 _HANDLERS = _handlers()
+_PROPERTIES = ("shape", "ndim", "dtype", "device")
 _QUESTIONS = frozenset(
-    [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")]
+    [getattr(Tensor, name).__get__ for name in _PROPERTIES]
     + _functions("size", "dim", "numel", "__len__", "is_floating_point")
 )
+
+
+TRACED_FUNCTIONS = [*_HANDLERS, *_QUESTIONS]
+TRACED_NAMES = {function.__name__ for function in TRACED_FUNCTIONS} | {"T", "mT", *_PROPERTIES}
 
 
 def trace(survey: Survey, x: Tensor, y: Tensor, rows: int, *, serial: int = 0) -> Network:

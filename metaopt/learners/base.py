@@ -76,11 +76,9 @@ class Learner(nn.Module, ABC):
 
         This keeps every task's meta-gradient until then. `closure` keeps only their mean.
         """
-        job = self._job(per_task=torch.is_grad_enabled())
+        job = self._job(per_task=True)
         outcome = self._runner.run(job, self.meta_gradient, tasks, self.engine)
         self._commit(outcome, None)
-        if not job.per_task:
-            return outcome.losses
         return per_task_losses(job, outcome)
 
     def closure(self, tasks: Tasks) -> MetaClosure:

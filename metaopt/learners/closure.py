@@ -30,23 +30,24 @@ def previous_point(params: Weights, previous: Mapping[int, Tensor]) -> Weights:
 def deliver(job: Job, outcome: Outcome, commit: Callable[[Tensor | None], None]) -> MetaGradients:
     """Sets `.grad` to the current point's mean meta-gradient."""
     params = job.survey.params
-    current, *others = (
-        {
-            id(param): gradient if gradient.dtype is param.dtype else gradient.to(param.dtype)
-            for param, gradient in zip(params, point, strict=True)
-            if gradient is not None
-        }
-        for point in outcome.gradients
-    )
+    current = _by_parameter(params, outcome.gradients[0])
     if not current:
         raise ValueError("the loss does not depend on any parameter that adapts")
     for param in params:
-        gradient = current.get(id(param))
-        if gradient is not None and gradient.stride() != param.stride():
-            # torch's fused optimizers assume that a gradient has its parameter's layout.
-            gradient = current[id(param)] = torch.empty_like(param).copy_(gradient)
-        param.grad = gradient
-    return MetaGradients(outcome.losses.mean(), current, others[0] if others else None, commit)
+        param.grad = current.get(id(param))
+    previous = _by_parameter(params, outcome.gradients[1]) if len(job.points) > 1 else None
+    return MetaGradients(outcome.losses, current, previous, commit)
+
+
+def _by_parameter(params: Weights, gradients: Sequence[Tensor | None]) -> Gradients:
+    """Gives each gradient its parameter's dtype and, as fused optimizers assume, its layout."""
+    return {
+        id(param): gradient
+        if gradient.dtype is param.dtype and param.is_contiguous() and gradient.is_contiguous()
+        else torch.empty_like(param).copy_(gradient)
+        for param, gradient in zip(params, gradients, strict=True)
+        if gradient is not None
+    }
 
 
 class MetaClosure:

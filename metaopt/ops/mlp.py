@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from metaopt.ops.library import compute_dtype, without_autograd
 
 _mlp_adapt = without_autograd("mlp_adapt")
 _faults = FaultMonitor()
+_ABSENT, _FIXED, _ADAPTING = range(3)
 
 
 class Activation(enum.IntEnum):
@@ -61,12 +63,10 @@ class FusedMlp:
 
     Attributes:
         tensors: The indices of the tensors that the network reads.
-        adapting: Those that have a rate, in the order of the flat gradient.
+        adapting: Those that have a rate.
         weight_count: The number of values in the weight matrices.
         unit_count: The number of inputs and activations in one row.
     """
-
-    _ABSENT, _FIXED, _ADAPTING = range(3)
 
     def __init__(self, network: Network, rates: Sequence[float | None]) -> None:
         self.network = network
@@ -81,9 +81,9 @@ class FusedMlp:
                 rate = None if index is None else rates[index]
                 self._constants.append(rate or 0.0)
                 if index is None:
-                    self._codes.append(self._ABSENT)
+                    self._codes.append(_ABSENT)
                 else:
-                    self._codes.append(self._FIXED if rate is None else self._ADAPTING)
+                    self._codes.append(_FIXED if rate is None else _ADAPTING)
                     self.tensors.append(index)
         self.adapting = [index for index in self.tensors if rates[index] is not None]
         self.weight_count = sum(layer.inputs * layer.outputs for layer in network.layers)
@@ -101,20 +101,20 @@ class FusedMlp:
         seed: int,
         draw: int,
         per_task: bool,
-        scale: float,
-    ) -> tuple[Tensor, Tensor]:
+        share: float,
+    ) -> tuple[Tensor, list[list[Tensor | None]]]:
         """Takes `steps` SGD steps on every task from every point.
 
         Returns:
-            The last step's losses, `[points, tasks]`, and `scale` times the sum of the inner
-            gradients: `[points, tasks, size]` if `per_task`, else `[points, size]`.
+            The first point's loss at the last step, and the mean inner gradient of each tensor of
+            each point. All are multiplied by `share`, and summed over the tasks unless `per_task`.
         """
         kind, is_mean, loss_scale, ignore_index = self.network.loss
-        losses, gradients, fault = _mlp_adapt(
+        losses, flat, fault = _mlp_adapt(
             [point[index] for point in points for index in self.tensors],
             *(self._codes, self._constants, x, y, positions),
             *(int(kind), is_mean, loss_scale, ignore_index),
-            *(steps, batch_rows, seed, draw, per_task, scale),
+            *(steps, batch_rows, seed, draw, per_task, share),
         )
         if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and _faults.has_fault(fault):
             when = "" if x.is_cpu else " in this or an earlier step, whose gradient was made NaN"
@@ -122,15 +122,21 @@ class FusedMlp:
                 raise ValueError(f"a binary cross-entropy target is not between 0 and 1{when}")
             classes = self.network.layers[-1].outputs
             raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
+        remaining = iter(flat)
+        gradients: list[list[Tensor | None]] = [[None] * len(point) for point in points]
+        for gradient in gradients:
+            for index in self.adapting:
+                gradient[index] = next(remaining)
         return losses, gradients
 
 
 @torch.library.register_fake("metaopt::mlp_adapt")
 def _(
     starts: list[Tensor], codes: list[int], constants: list[float], x: Tensor, *options: object
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    *_, per_task, _ = options
     roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
-    size = sum(s.numel() for s, role in zip(starts, roles, strict=False) if role == 2)
-    losses = x.new_empty(len(starts) // len(roles), len(x), dtype=compute_dtype(starts[0].dtype))
-    leading = losses.shape if options[-2] else losses.shape[:1]
-    return losses, losses.new_empty(*leading, size), x.new_empty((), dtype=torch.int32)
+    losses = x.new_empty(x.shape[:1] if per_task else (), dtype=compute_dtype(starts[0].dtype))
+    adapting = [start for start, role in zip(starts, cycle(roles)) if role == _ADAPTING]
+    gradients = [losses.new_empty(*losses.shape, *start.shape) for start in adapting]
+    return losses, gradients, x.new_empty((), dtype=torch.int32)

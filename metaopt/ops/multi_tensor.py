@@ -16,6 +16,7 @@ from metaopt.ops.library import has_kernels, without_autograd
 
 _any_nonfinite = without_autograd("any_nonfinite")
 _discount = without_autograd("discount_")
+_swap = without_autograd("swap_")
 _inner_step = without_autograd("inner_step_")
 _outer_step = without_autograd("outer_step_")
 
@@ -35,6 +36,12 @@ def discount_(gradients: list[Tensor], steps: list[Tensor], factor: float) -> No
     """Multiplies each gradient by `factor`, or by zero if its count of steps is zero."""
     (_discount if has_kernels(gradients) else fallback.discount_)(gradients, steps, factor)
     increment_version(gradients)
+
+
+def swap_(firsts: list[Tensor], seconds: list[Tensor], is_swapped: Tensor) -> None:
+    """Exchanges the values, and flips the CPU flag `is_swapped`. No interrupt falls in between."""
+    (_swap if has_kernels(firsts) else fallback.swap_)(firsts, seconds, is_swapped)
+    increment_version(firsts)
 
 
 def inner_step_(

@@ -18,6 +18,15 @@ def discount_(gradients: list[Tensor], steps: list[Tensor], factor: float) -> No
 
 
 @torch.no_grad()
+def swap_(firsts: list[Tensor], seconds: list[Tensor], is_swapped: Tensor) -> None:
+    for first, second in zip(firsts, seconds, strict=True):
+        held = first.clone()
+        first.copy_(second)
+        second.copy_(held)
+    is_swapped.logical_not_()
+
+
+@torch.no_grad()
 def inner_step_(
     weights: list[Tensor],
     gradients: list[Tensor],

@@ -8,37 +8,30 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from metaopt.learners.closure import Gradients
-
-
-def assign(params: list[Tensor], values: list[Tensor]) -> None:
-    if params:
-        with torch.no_grad():
-            torch._foreach_copy_(params, values)
-    # Autocast would go on using its casts of the old values.
-    torch.clear_autocast_cache()
-
-
-@contextmanager
-def weights_restored(params: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Gives copies of the parameters, and writes them back however the block ends.
-
-    Values are copied, not swapped, so that an interrupt at any moment loses nothing, and so that
-    whatever holds the parameters' addresses (cuDNN, CUDA graphs, DDP) stays right.
-    """
-    saved = [param.detach().clone() for param in params]
-    try:
-        yield saved
-    finally:
-        assign(params, saved)
+from metaopt.ops.multi_tensor import swap_
 
 
 @contextmanager
 def holding(params: list[Tensor], values: Mapping[int, Tensor]) -> Iterator[None]:
-    """For a while, the parameters whose `id` is in `values` hold those values."""
+    """For a while, the parameters whose `id` is in `values` change places with those tensors.
+
+    The values move, not the storage, so whatever holds a parameter's address (cuDNN, a CUDA graph,
+    DDP) stays right.
+    """
     moved = [param for param in params if id(param) in values]
-    with weights_restored(moved):
-        assign(moved, [values[id(param)] for param in moved])
+    others, is_swapped = [values[id(param)] for param in moved], torch.tensor(False, device="cpu")
+
+    def swap() -> None:
+        swap_(moved, others, is_swapped)
+        torch.clear_autocast_cache()  # autocast would go on using its casts of the old values
+
+    try:
+        if moved:
+            swap()
         yield
+    finally:
+        if is_swapped:
+            swap()
 
 
 def read_gradients(params: list[Tensor]) -> Gradients:

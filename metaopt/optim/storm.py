@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from metaopt._checks import check_non_negative
 from metaopt.engines.buffers import BufferGuard
-from metaopt.engines.randomness import rehearsal
+from metaopt.engines.randomness import is_rehearsal, rehearsal
 from metaopt.learners.closure import Gradients, MetaClosure
 from metaopt.ops.multi_tensor import discount_
 from metaopt.optim.base import VarianceReduced
@@ -102,7 +102,7 @@ class _Storm(VarianceReduced):
         self._check_outside_blocks("averaged()")
         params = self._prepare()
         iterates = {
-            id(param): param.detach() - state["lookahead"]
+            id(param): (param.detach() - state["lookahead"]).to(param.dtype)
             for param, state in self.state.items()
             if "lookahead" in state
         }
@@ -114,9 +114,10 @@ class _Storm(VarianceReduced):
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> StateDict:
-        if self._block == "averaged()" and not self.param_groups[0]["exact"]:
+        is_averaged = self._block == "averaged()" and not self.param_groups[0]["exact"]
+        if is_averaged or (self._block is not None and is_rehearsal()):
             raise RuntimeError(
-                "the optimizer's state does not go with the weights inside averaged(): "
+                f"the optimizer's state does not go with the weights inside {self._block}: "
                 "save checkpoints to resume from outside it"
             )
         return super().state_dict()

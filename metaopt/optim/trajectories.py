@@ -1,6 +1,7 @@
 """VR-Reptile's two trajectories, driven by the user's closure."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from metaopt.engines.randomness import rehearsal
 from metaopt.learners.closure import Gradients, MetaGradients
 from metaopt.ops.library import compute_dtype
 from metaopt.ops.multi_tensor import inner_step_
-from metaopt.optim.passes import assign, put_gradients, read_gradients, weights_restored
+from metaopt.optim.passes import put_gradients, read_gradients
 
 
 class _Trajectory:
@@ -61,12 +62,12 @@ def run_trajectories(
     current_path = _Trajectory(params, rates)
     previous_path = _Trajectory(params, rates) if previous else None
     changes, count, total_loss = BufferChanges(), 0, None
-    with weights_restored(params) as start, BufferGuard() as buffers:
+    with _weights_restored(params) as start, BufferGuard() as buffers:
         first = [previous.get(id(p), weight) for p, weight in zip(params, start, strict=True)]
         parked = [torch.empty_like(weight) for weight in start] if previous else []
         for task in tasks:
-            assign(params, first)
-            assign(parked, start)
+            _assign(params, first)
+            _assign(parked, start)
             taken = 0
             for batch in islice(task, steps):
                 if previous_path is not None:
@@ -94,3 +95,20 @@ def run_trajectories(
         None if previous_path is None else previous_path.mean(count * steps),
         changes.commit,
     )
+
+
+def _assign(params: list[Tensor], values: list[Tensor]) -> None:
+    if params:
+        with torch.no_grad():
+            torch._foreach_copy_(params, values)
+    torch.clear_autocast_cache()
+
+
+@contextmanager
+def _weights_restored(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Gives copies of the parameters, and writes them back however the block ends."""
+    saved = [param.detach().clone() for param in params]
+    try:
+        yield saved
+    finally:
+        _assign(params, saved)

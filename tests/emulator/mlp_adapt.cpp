@@ -51,17 +51,30 @@ Results adapt(AnyDevice& device, const Case& c) {
 
   const MlpLayout layout = lay_out<AnyDevice>(layers, c.batch_rows, sizeof(T));
   const int64_t groups = group_count(device.concurrency(), kPoints, kTasks);
-  std::vector<T> losses(kPoints * kTasks, NAN);
-  std::vector<T> gradients(kPoints * (c.per_task ? kTasks : groups) * layout.gradient_size, NAN);
+  const int64_t slots = c.per_task ? kTasks : groups;
+  std::vector<T> losses(slots, NAN);
+  std::vector<std::vector<T>> gradients;
+  std::vector<T*> destinations;
+  for (const auto& tensor : tensors) {
+    destinations.push_back(gradients.emplace_back(slots * tensor.size()).data());
+  }
   int32_t fault = 0;
   device.launch(MlpAdapt<T>{layout, layers.data(), depth, starts.data(),
                             SupportSets{{x.data(), kDType}, y, nullptr, kTasks, c.rows},
                             Loss{c.loss, true, 1, -100}, kSteps, 7, groups, c.per_task, 1,
-                            losses.data(), gradients.data(), &fault},
+                            losses.data(), destinations.data(), &fault},
                 kPoints * groups, layout.size * sizeof(T));
   require(fault == c.has_bad_label, "the fault flag");
+
+  std::vector<SumGroups::Entry> sums;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const int64_t size = tensors[i].size();
+    sums.push_back({{size, kDType, 0}, tensors[i].data(), gradients[i].data()});
+  }
+  apply_rule(device, SumGroups{slots}, sums);
   Results results;
-  append(results, gradients);
+  for (const auto& values : gradients) append(results, values);
+  for (const auto& values : tensors) append(results, values);
   append(results, losses);
   return results;
 }

@@ -57,6 +57,11 @@ void check_rules(DType dtype, double tolerance) {
       [](TensorEntry base, Tensor& t) { return Discount::Entry{base, t.value(0), &t.step}; },
       [](auto& device, auto& entries) { apply_rule(device, Discount{-0.5}, entries); });
 
+  check<Stored, Swap::Entry>(
+      "swap", dtype, 0,
+      [](TensorEntry base, Tensor& t) { return Swap::Entry{base, t.value(0), t.value(1)}; },
+      [](auto& device, auto& entries) { apply_rule(device, Swap{}, entries); });
+
   for (bool swaps : {false, true}) {
     check<Stored, InnerStep::Entry>(
         "inner step", dtype, tolerance,

@@ -211,6 +211,59 @@ def test_every_change_to_stock_layers_takes_effect_too(monkeypatch):
         check_against_plain_training(learner, tasks, engine)
 
 
+SLOPE = 0.1
+
+
+def leak(h):
+    return F.leaky_relu(h, SLOPE)
+
+
+class Configurable(nn.Module):
+    squash = False
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 2), nn.Linear(2, 2), nn.Linear(2, 2)])
+        self.depth, self.activation = 3, leak
+
+    def hidden(self, layer, x):
+        return self.activation(layer(x)) if self.training else layer(x)
+
+    def forward(self, x):
+        for layer in self.layers[: self.depth - 1]:
+            x = self.hidden(layer, x)
+        return self.layers[-1](x).tanh() if self.squash else self.layers[-1](x)
+
+
+def test_a_guard_spares_the_trace_but_misses_no_change(monkeypatch):
+    model, tasks, scale = Configurable().double(), random_tasks(), 1.0
+    learner = metaopt.Reptile(model, lambda out, y: scale * F.mse_loss(out, y), 0.1, 2)
+
+    def rescale():
+        nonlocal scale
+        scale = 2.0
+
+    for change in [
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "SLOPE", 0.6),
+        lambda: monkeypatch.setattr(leak, "__code__", (lambda h: h.relu()).__code__),
+        lambda: monkeypatch.setattr(Configurable, "squash", True),
+        lambda: setattr(model, "squash", False),
+        lambda: setattr(model, "activation", torch.sigmoid),
+        lambda: setattr(model, "depth", 2),
+        lambda: model.layers.pop(2),
+        lambda: model.layers.append(nn.Linear(2, 2).double()),
+        rescale,
+        model.eval,
+        lambda: monkeypatch.setattr(Configurable, "hidden", lambda _, layer, x: layer(x).tanh()),
+    ]:
+        change()
+        check_against_plain_training(learner, tasks, "fused")
+        with monkeypatch.context() as patch:
+            patch.delattr("metaopt.engines.fused.trace")
+            learner(tasks)
+
+
 def test_parametrizations_and_global_hooks_go_to_a_general_engine():
     learner = metaopt.Reptile(small_mlp(), F.mse_loss, 0.1, 2)
     with nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 0.9):

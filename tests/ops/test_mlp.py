@@ -23,7 +23,7 @@ def arguments(device="cpu", **changes):
         "seed": 0,
         "draw": 0,
         "per_task": False,
-        "gradient_scale": 1.0,
+        "share": 1.0,
     }
     return tuple((good | changes).values())
 
@@ -44,7 +44,7 @@ def test_a_bad_label_sets_the_flag_and_spoils_the_gradient(device):
         *arguments(device, y=torch.full((4, 5), 2, device=device))
     )
     assert fault == 1
-    assert gradients.isnan().all()
+    assert all(gradient.isnan().all() for gradient in gradients)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,14 @@ def test_inner_step(swaps, kernel_device):
     check_against_fallback("inner_step_", weights, gradients, totals, parked * swaps, rates)
 
 
+def test_swap(kernel_device):
+    firsts, seconds = operands(random.Random(0), kernel_device, 2)
+    expected, is_swapped = copy.deepcopy((seconds, firsts)), torch.tensor(False)
+    multi_tensor.swap_(firsts, seconds, is_swapped)
+    assert_equal((firsts, seconds), expected)
+    assert is_swapped
+
+
 def test_discount(kernel_device):
     (gradients,) = operands(random.Random(0), kernel_device, 1)
     check_against_fallback("discount_", gradients, counters(len(gradients), kernel_device), -0.3)

@@ -3,6 +3,7 @@
 Each entry's `extra_info` holds its errors against a float64 solve.
 """
 
+import os
 from functools import partial
 
 import numpy as np
@@ -13,10 +14,11 @@ from bench import cca_lean, cca_published
 from bench.timing import completed, peak_flops, record, seconds
 from metaopt.nn import CCAProx
 from metaopt.ops import cca_rows
-from metaopt.ops.cca_curvature import Curvature
+from metaopt.ops.cca_coordinates import InRows
 
 LAM = 10.0
 SHAPES = [(100, 20, 20), (1000, 64, 16), (32_000, 20, 20)]  # rows, columns of a view, rank
+WIDE_SHAPES = [(1024, 256, 256), (256, 512, 512), (2048, 512, 32), (2048, 512, 512)]
 CASES = [
     *((kind, *shape) for kind in ("standard", "fresh") for shape in SHAPES),
     ("raw", *SHAPES[0]),
@@ -80,7 +82,7 @@ def test_layer(benchmark, monkeypatch, case, name, device):
     if name == "torch compiled":
         torch.compiler.reset()
         for method in ("hessian", "precondition"):
-            monkeypatch.setattr(Curvature, method, torch.compile(getattr(Curvature, method)))
+            monkeypatch.setattr(InRows, method, torch.compile(getattr(InRows, method)))
 
     group, first = f"CCA layer, {kind}, {(rows, width, rank)}", seconds(completed(step, device))
     least = floor(rows, width, device)
@@ -92,9 +94,11 @@ def test_layer(benchmark, monkeypatch, case, name, device):
 
 
 @pytest.mark.parametrize("kind", ["standard", "fresh"])
-@pytest.mark.parametrize(("rows", "rank"), [(256, 512), (2048, 32), (2048, 512)])
-def test_wide_views(benchmark, kind, rows, rank, device):
-    step = completed(layer_step(*problem(kind, rows, 512, device), rank), device)
-    benchmark.group = f"CCA layer, {kind}, {(rows, 512, rank)}"
-    first = benchmark.pedantic(seconds, (step,))  # once: it takes up to minutes
-    benchmark.extra_info.update(name="metaopt", first=first, floor=floor(rows, 512, device))
+@pytest.mark.parametrize(("rows", "width", "rank"), WIDE_SHAPES)
+def test_wide_views(benchmark, kind, rows, width, rank, device):
+    if (kind, rows, rank) == ("fresh", 2048, 512) and not os.environ.get("METAOPT_BENCH_SLOW"):
+        pytest.skip("it takes most of a minute: set METAOPT_BENCH_SLOW=1")
+    step = completed(layer_step(*problem(kind, rows, width, device), rank), device)
+    benchmark.group = f"CCA layer, {kind}, {(rows, width, rank)}"
+    first = benchmark.pedantic(seconds, (step,))  # once: it takes seconds
+    benchmark.extra_info.update(name="metaopt", first=first, floor=floor(rows, width, device))

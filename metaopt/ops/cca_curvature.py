@@ -1,39 +1,66 @@
 """The reduced CCA objective's Hessian and its preconditioner; see `csrc/core/cca_curvature.h`."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
-from metaopt.ops.cca_objective import Point, cholesky
+from metaopt.ops.cca_objective import Point
+from metaopt.ops.precision import has_exact_float32
 
 # Gaps between correlations that are smaller than this are rounding error.
 MIN_GAP = 1e-14
 
 
-class Curvature:
-    """The second-order model at one point.
+class Curvature(ABC):
+    """The second-order model at one point, for conjugate gradients to run on.
 
-    Its products are most of a wide solve's time, so they run in float32 where that is enough: at a
-    loose tolerance, unless a small gap across the rank or a wide range of scales would magnify
-    their rounding.
+    The Hessian is `step -> mu step + step A + B dA[step^T B + B^T step]`. The preconditioner
+    divides by `mu I + Pi (x) N N^T`, a positive model of it. What is stiff is a change in the
+    difference of the top variates, `B N` with `N = [U; -V] sqrt(sigma)`. `Pi` leaves out the rows
+    that a change of `U` and `V` would absorb.
+
+    A subclass chooses the coordinates of residuals and directions. Its products are most of a wide
+    solve's time, so they run in float32 where that is enough: at a loose tolerance, unless a small
+    gap across the rank or a wide range of scales would magnify their rounding.
     """
 
     def __init__(self, point: Point) -> None:
         self.problem = problem = point.problem
         k, self.width = problem.rank, max(len(point.u), len(point.v))
-        sigma = self._pad(point.sigma)
+        self.sigma = sigma = self._pad(point.sigma)
         top = sigma[:k, None]
         gaps = (top - sigma[k:]).clamp_min(MIN_GAP)
-        scales = point.b.norm(dim=0).max() * max(point.u.abs().max(), point.v.abs().max())
-        is_loose = problem.tolerance >= 1e-7 and scales < 300 and (gaps > 1e-3).all()
-        self.dtype = torch.float32 if is_loose else torch.float64
+        size = float(point.b.square().sum(0).max().sqrt())
+        spread = size * max(point.u.abs().max(), point.v.abs().max())
+        is_in_range = size < 1e6 and 1e-6 < problem.mu < 1e6 and has_exact_float32(sigma)
+        is_loose = problem.tolerance >= 1e-7 and spread < 300 and (gaps > 1e-3).all()
+        self.dtype = torch.float32 if is_loose and is_in_range else torch.float64
 
         self.u, self.v, self.top, self.gaps = self._cast(point.u, point.v, top, gaps)
-        self.sums, self.variates = self._cast(
-            (top + sigma).clamp_min(MIN_GAP), torch.cat([point.pu, point.qv], 1)
-        )
-        index = torch.arange(k, device=sigma.device)
-        self.top_columns = torch.cat([index, index + problem.split])
-        self.absorbed, self.stiff, self.woodbury = self._cast(*self._stiffness(point, sigma))
+        (self.sums,) = self._cast((top + sigma).clamp_min(MIN_GAP))
+        self.variates = torch.cat(self._cast(point.pu, point.qv), 1)
+        self.tops = slice(k), slice(problem.split, problem.split + k)
+
+    @abstractmethod
+    def to_residual(self, gradient: Tensor) -> Tensor:
+        """A new tensor that stands for a gradient in `B`."""
+
+    @abstractmethod
+    def to_step(self, direction: Tensor) -> Tensor:
+        """The change of `B` that a direction stands for."""
+
+    @abstractmethod
+    def inner(self, residual: Tensor, direction: Tensor) -> float:
+        """The inner product of what the two stand for."""
+
+    @abstractmethod
+    def hessian(self, direction: Tensor, damping: float) -> Tensor:
+        """`(H + damping) direction`, as a residual."""
+
+    @abstractmethod
+    def precondition(self, residual: Tensor) -> Tensor:
+        """A direction."""
 
     def _cast(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor.to(self.dtype) for tensor in tensors]
@@ -43,37 +70,22 @@ class Curvature:
         missing = self.width - matrix.shape[-1]
         return torch.nn.functional.pad(matrix, (0, missing)) if missing else matrix
 
-    def hessian(self, step: Tensor) -> Tensor:
-        """`mu step + step A + B dA[step^T B + B^T step]`."""
-        is_low_rank = 2 * self.problem.rank < self.width
-        multiply = self._through_top_pairs if is_low_rank else self._through_all_pairs
-        views = multiply(*self.problem.views(step.to(self.dtype)))
-        return torch.cat(views, 1).double().add_(step, alpha=self.problem.mu)
-
-    def _through_all_pairs(self, dp: Tensor, dq: Tensor) -> tuple[Tensor, Tensor]:
-        top, moved = self.top_columns, torch.cat([dp @ self.u, dq @ self.v], 1)
-        half = self.variates.T @ moved
-        y = torch.zeros_like(half)
-        y[top] = torch.cat(self._response(*self.problem.views((half + half.T)[top])), 1)
-        result = (self.variates @ (y + y.T)).index_add_(1, top, self._times_a(moved[:, top]))
-        on_x, on_y = self.problem.views(result)
-        return on_x @ self.u.T, on_y @ self.v.T
-
-    def _through_top_pairs(self, dp: Tensor, dq: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, with the rank as one dimension of every product."""
-        k, u, v, (pu, qv) = self.problem.rank, self.u, self.v, self.problem.views(self.variates)
-        top = self.variates[:, self.top_columns]
-        moved = torch.cat([dp @ u[:, :k], dq @ v[:, :k]], 1)
-        on_x, on_y = self._response(top.T @ dp @ u + moved.T @ pu, top.T @ dq @ v + moved.T @ qv)
-        along = pu @ on_x.T + qv @ on_y.T + self._times_a(moved)
-        return (
-            torch.addmm(top @ (on_x @ u.T), along[:, :k], u[:, :k].T),
-            torch.addmm(top @ (on_y @ v.T), along[:, k:], v[:, :k].T),
-        )
-
-    def _times_a(self, moved: Tensor) -> Tensor:
+    def _add_times_a(self, result: Tensor, moved: Tensor, tops: tuple[slice, slice]) -> Tensor:
         """In canonical coordinates, `A` is `[[sigma, -1], [-1, sigma]]` on each top pair."""
-        return moved * self.top.T.repeat(1, 2) - moved.roll(self.problem.rank, 1)
+        for own, other in (tops, tops[::-1]):
+            result[:, own].addcmul_(moved[:, own], self.top.T).sub_(moved[:, other])
+        return result
+
+    def _da(self, half: Tensor) -> Tensor:
+        """All of `dA` in canonical coordinates, for `dC = half + half^T`."""
+        dc = _plus_transpose(half)
+        rows = torch.cat([dc[top] for top in self.tops])
+        y = dc.zero_()
+        for view, response in zip(
+            self.problem.views(y), self._response(*self.problem.views(rows)), strict=True
+        ):
+            view[self.tops[0]], view[self.tops[1]] = response.chunk(2)
+        return _plus_transpose(y)
 
     def _response(self, on_x: Tensor, on_y: Tensor) -> tuple[Tensor, Tensor]:
         """The top rows of `Y`, where `dA = Y + Y^T`, from those of `dC`; each view's columns.
@@ -95,25 +107,7 @@ class Curvature:
             torch.cat([minus_across - plus_across, minus_within - plus_within])[:, : len(self.v)],
         )
 
-    def _stiffness(self, point: Point, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        k, pu, qv = self.problem.rank, self._pad(point.pu), self._pad(point.qv)
-        sums = (pu + qv) * (2 + 2 * sigma).rsqrt()
-        differences = (pu - qv)[:, k:] * (2 - 2 * sigma[k:]).clamp_min(MIN_GAP).rsqrt()
-        absorbed = torch.cat([sums, differences], 1).to(self.dtype)
-        n = torch.cat([point.u[:, :k], -point.v[:, :k]]) * sigma[:k].sqrt()
-        return (
-            absorbed @ absorbed.T,
-            n,
-            torch.cholesky_solve(n.T, cholesky(n.T @ n, self.problem.mu)),
-        )
 
-    def precondition(self, gradient: Tensor) -> Tensor:
-        """Divide by `mu I + Pi (x) N N^T`, a positive model of the Hessian.
-
-        What is stiff is a change in the difference of the top variates, `B N` with
-        `N = [U; -V] sqrt(sigma)`. `Pi` leaves out the rows that a change of `U` and `V`
-        would absorb.
-        """
-        stiff = gradient.to(self.dtype) @ self.stiff
-        relief = torch.addmm(stiff, self.absorbed, stiff, alpha=-1) @ self.woodbury
-        return (gradient - relief).div_(self.problem.mu)
+def _plus_transpose(matrix: Tensor) -> Tensor:
+    # A transposing copy works in blocks that fit the cache, and a strided sum does not.
+    return matrix.T.clone(memory_format=torch.contiguous_format).add_(matrix)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt.ops.cca_coordinates import curvature
 from metaopt.ops.cca_curvature import Curvature
 from metaopt.ops.cca_objective import Point, Problem, inner
 
@@ -37,33 +38,39 @@ def conjugate_gradients(
 
     Steihaug, "The conjugate gradient method and trust regions in large scale optimization", 1983.
     """
-    x, residual = torch.zeros_like(rhs), rhs.clone()
+    residual = model.to_residual(rhs)
     direction = model.precondition(residual)
-    rz = dd = inner(residual, direction)
+    x = torch.zeros_like(direction)
+    rz = dd = model.inner(residual, direction)
     target, xx, xd, decrease = tolerance**2 * rz, 0.0, 0.0, 0.0
     for _ in range(MAX_PRODUCTS):
         if not rz > target:
-            return Step(x, decrease, math.sqrt(xx), True)
-        product = model.hessian(direction).add_(direction, alpha=damping)
-        curvature = inner(direction, product)
+            return Step(model.to_step(x), decrease, math.sqrt(xx), True)
+        product = model.hessian(direction, damping)
+        bend = model.inner(product, direction)
         to_boundary = (math.sqrt(xd * xd + dd * max(radius**2 - xx, 0.0)) - xd) / dd
-        inside = curvature * to_boundary > rz
-        alpha = rz / curvature if inside else to_boundary
+        inside = bend * to_boundary > rz
+        alpha = rz / bend if inside else to_boundary
         x.add_(direction, alpha=alpha)
-        decrease += alpha * (rz - alpha * curvature / 2)
+        decrease += alpha * (rz - alpha * bend / 2)
         if not inside:
-            return Step(x, decrease, radius, False)
+            return Step(model.to_step(x), decrease, radius, False)
         xx += alpha * (2 * xd + alpha * dd)
         z = model.precondition(residual.sub_(product, alpha=alpha))
-        previous, rz = rz, inner(residual, z)
+        previous, rz = rz, model.inner(residual, z)
         beta = rz / previous
         xd, dd = beta * (xd + alpha * dd), rz + beta * beta * dd
         direction = z.add_(direction, alpha=beta)
-    return Step(x, decrease, math.sqrt(xx), False)
+    return Step(model.to_step(x), decrease, math.sqrt(xx), False)
+
+
+def _predicted_step(model: Curvature, rhs: Tensor) -> Tensor:
+    """`H^-1 rhs` as the preconditioner has it."""
+    return model.to_step(model.precondition(model.to_residual(rhs)))
 
 
 def _first_radius(model: Curvature, point: Point) -> float:
-    step = model.precondition(point.gradient)
+    step = _predicted_step(model, point.gradient)
     moved = point.top_variates(step)
     length, size = math.sqrt(inner(point.gradient, step)), math.sqrt(inner(moved, moved))
     most = FIRST_MOVE * math.sqrt(moved.shape[1])
@@ -72,13 +79,13 @@ def _first_radius(model: Curvature, point: Point) -> float:
 
 def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
     """Descend from `start` to a stationary point; also return the number of steps."""
-    point, steps = Point(problem, start), 0
+    point, model, steps = Point(problem, start), None, 0
     radius, tolerance = 0.0, problem.tolerance
     first, noise = point.residual, 1e-13 * problem.rank
     while point.residual > tolerance and steps < MAX_STEPS:
         if steps >= MAX_STEPS // 2 and point.residual <= ACCEPTABLE_RESIDUAL:
             break
-        model, steps = Curvature(point), steps + 1
+        model, steps = model or curvature(point), steps + 1
         if steps == 1:
             radius = _first_radius(model, point)
         forcing = max(min(0.2, math.sqrt(point.residual / first)), 0.3 * tolerance / point.residual)
@@ -89,7 +96,7 @@ def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
         if point.value - trial.value + noise < 0.25 * (step.decrease + noise):
             # Rotations make curved valleys. A straight step climbs the wall; this one comes down.
             correction = conjugate_gradients(
-                Curvature(trial), -trial.gradient, step.length / 2, 0.2
+                curvature(trial), -trial.gradient, step.length / 2, 0.2
             )
             trial = Point(problem, trial.b + correction.x)
         agreement = (point.value - trial.value + noise) / (step.decrease + noise)
@@ -98,15 +105,17 @@ def minimize(problem: Problem, start: Tensor) -> tuple[Point, int]:
         elif not agreement > 0.25:
             radius = step.length / 3
         if agreement > 0.01:
-            point = trial
+            point, model = trial, None
     return point, steps
 
 
-def solve_hessian(model: Curvature, rhs: Tensor, tolerance: float) -> Tensor:
+def solve_hessian(point: Point, rhs: Tensor, tolerance: float) -> Tensor:
     """`H^-1 rhs`, damped only where the solution has no derivative."""
-    radius = MAX_SENSITIVITY * math.sqrt(inner(rhs, model.precondition(rhs)))
+    size = float(rhs.norm()) or 1.0
+    model, rhs = curvature(point), rhs / size  # A loss's scale could leave float32's range.
+    radius = MAX_SENSITIVITY * math.sqrt(inner(rhs, _predicted_step(model, rhs)))
     for damping in DAMPINGS:
         step = conjugate_gradients(model, rhs, radius, tolerance, damping * model.problem.mu)
         if step.converged:
-            return step.x
+            return step.x * size
     return torch.zeros_like(rhs)

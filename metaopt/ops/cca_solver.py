@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from metaopt.ops.cca_curvature import Curvature
 from metaopt.ops.cca_newton import (
     ACCEPTABLE_RESIDUAL,
     DAMPINGS,
@@ -127,7 +126,7 @@ def pull_back(state: Tensor, moment: Tensor, settings: Settings) -> Tensor:
 
     point = Point(Problem(root, split, int(rank), mu, settings.ridge, settings.tolerance), b)
     upstream = inverse @ (moment * scale / scale[:, None])
-    downstream = mu * solve_hessian(Curvature(point), upstream, 100 * settings.tolerance)
+    downstream = mu * solve_hessian(point, upstream, 100 * settings.tolerance)
     k: Tensor = inverse.T @ (downstream - upstream @ m.T)
     if settings.normalize:
         k.diagonal().add_(view_means((b * upstream - root * downstream).sum(0), split))

@@ -1,7 +1,9 @@
-"""The CCA layer's objective over all rows, written without anything from the package."""
+"""The CCA layer's objective over all rows, written without the package, and test inputs."""
 
 import torch
 from scipy.optimize import minimize
+
+from metaopt.nn.functional import cca_prox
 
 
 def objective(p, q, x, y, rank, lam, ridge=1e-4):
@@ -55,3 +57,12 @@ def related_views(rows, dim_x, dim_y, device="cpu", dtype=torch.float64):
         for dim in (dim_x, dim_y)
     )
     return tuple(view.to(device, dtype) for view in views)
+
+
+def gradients(x, y, **options):
+    """Of a fixed linear function of the outputs, and that function's own."""
+    x, y = x.detach().requires_grad_(), y.detach().requires_grad_()
+    outputs = cca_prox(x, y, **options)
+    upstream = [(torch.arange(v.numel()) ** 2).double().sin().view_as(v).to(v) for v in (x, y)]
+    grads = torch.autograd.grad(outputs, [x, y], upstream)
+    return outputs, torch.cat(grads, -1), torch.cat(upstream, -1)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from metaopt.nn.functional import cca_prox
 from tests.nn.cca_oracle import (
+    gradients,
     in_solver_units,
     objective,
     related_views,
@@ -49,15 +50,6 @@ def fresh_encoders(rows, width):
         return nn.Sequential(*layers).double()(view).detach()
 
     return tuple(encode(view) for view in related_views(rows, 12, 9))
-
-
-def gradients(x, y, **options):
-    """Of a fixed linear function of the outputs, and that function's own."""
-    x, y = x.detach().requires_grad_(), y.detach().requires_grad_()
-    outputs = cca_prox(x, y, **options)
-    upstream = [(torch.arange(v.numel()) ** 2).double().sin().view_as(v).to(v) for v in (x, y)]
-    grads = torch.autograd.grad(outputs, [x, y], upstream)
-    return outputs, torch.cat(grads, -1), torch.cat(upstream, -1)
 
 
 SMOOTH = {
@@ -199,6 +191,15 @@ def test_half_precision_only_rounds_the_result(dtype, device):
     outputs, grad, _ = gradients(x, y)
     assert_close(outputs, [view.to(dtype) for view in cca_prox(x.double(), y.double())])
     assert_close(grad, gradients(x.double(), y.double())[1].to(dtype), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 2.0**100])
+def test_the_gradient_scales_with_the_loss(scale, device):
+    x, y = related_views(40, 5, 4, device, torch.float32)
+    p, _ = cca_prox(x.requires_grad_(), y)
+    upstream = torch.randn_like(p)
+    plain, scaled = (torch.autograd.grad(p, x, s * upstream, True)[0] for s in (1, scale))
+    assert_close(scaled / scale, plain)
 
 
 def test_an_infinite_gradient_passes_through_for_the_scaler(device):

@@ -12,9 +12,21 @@ def check_lam(lam: float) -> float:
     return check_positive("lam", lam)
 
 
-def check_floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
+def check_momentum(momentum: float) -> float:
+    if momentum is None or not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be a number between 0 and 1, not {momentum!r}")
+    return momentum
+
+
+def check_tensor(name: str, tensor: object, device: torch.device | None = None) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
+
+
+def check_floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
+    check_tensor(name, tensor)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
     if tensor.dim() < min_dims:
@@ -22,12 +34,13 @@ def check_floating(name: str, tensor: Tensor, min_dims: int = 0) -> None:
         raise ValueError(f"{name} must have shape {layout}, not {list(tensor.shape)}")
 
 
-def check_mask(mask: Tensor | None, rows: torch.Size) -> None:
+def check_mask(mask: Tensor | None, view: Tensor) -> None:
     if mask is None:
         return
+    check_tensor("mask", mask, view.device)
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must be boolean, with True for the real rows, not {mask.dtype}")
-    if mask.shape != rows:
+    if mask.shape != (rows := view.shape[:-1]):
         raise ValueError(f"mask must have shape {list(rows)}, not {list(mask.shape)}")
 
 
@@ -50,8 +63,7 @@ def check_same_rows(x: Tensor, y: Tensor) -> None:
             f"x and y must have the same rows, but their shapes are {list(x.shape)} and "
             f"{list(y.shape)}"
         )
-    if x.device != y.device:
-        raise ValueError(f"x is on {x.device} and y on {y.device}")
+    check_tensor("y", y, x.device)
 
 
 def check_views(x: Tensor, y: Tensor, rank: int | None) -> int:

@@ -9,6 +9,11 @@ from torch import Tensor
 Map = Callable[[Tensor], Tensor]
 
 
+def _norm(x: Tensor) -> float:
+    # In float32 the squares can overflow or vanish, and either would pass for convergence.
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64))
+
+
 def descend(
     regularizer: Map, project: Map, z: Tensor, lam: float, max_iterations: int
 ) -> tuple[Tensor, float]:
@@ -34,18 +39,18 @@ def descend(
     if math.isnan(value):
         raise ValueError("the input, or the regularizer or its gradient there, is not finite")
 
-    step, run, input_size = 1 / lam, 0, float(z.norm())
+    step, run, input_size = 1 / lam, 0, _norm(z)
     for _ in range(max_iterations):
         target = ahead - step * gradient
         trial = project(target)
         move = trial - ahead
-        length, size = float(move.norm()), float(trial.norm())
-        if length <= eps * (size + float(target.norm()) + 2 * step * lam * input_size):
+        length, size = _norm(move), _norm(trial)
+        if length <= eps * (size + _norm(target) + 2 * step * lam * input_size):
             if step * lam < eps ** (2 / 3):  # The steps have become too short to prove anything.
                 break
             return trial, step
         trial_value, trial_gradient = evaluate(trial)
-        bend = step * float((trial_gradient - gradient).norm()) / length
+        bend = step * _norm(trial_gradient - gradient) / length
         # Over a short move the values drown in rounding error, and only the gradients can tell.
         slack = math.inf if length < 1e-2 * size else length**2 / (2 * step)
         if not (bend <= 1.01 and trial_value <= value + float((gradient * move).sum()) + slack):

@@ -1,7 +1,7 @@
 """The proximal layer that pulls two views towards each other."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,10 @@ from metaopt.nn._checks import (
     check_floating,
     check_lam,
     check_mask,
+    check_momentum,
     check_rank,
     check_same_rows,
+    check_tensor,
     check_views,
 )
 from metaopt.ops.cca import Mapped, cca_map
@@ -50,7 +52,7 @@ def _solve_batch(
     group: "dist.ProcessGroup | None" = None,
 ) -> Mapped:
     rank = check_views(x, y, rank)
-    check_mask(mask, x.shape[:-1])
+    check_mask(mask, x)
     if group is None and x.shape[-2] < 2:
         raise ValueError(
             f"the CCA layer needs at least 2 rows to train, not {x.shape[-2]}; "
@@ -132,8 +134,7 @@ class CCAProx(nn.Module):
         check_count("dim_y", dim_y)
         check_lam(lam)
         check_positive("ridge", ridge)
-        if not 0 <= momentum <= 1:
-            raise ValueError(f"momentum must be between 0 and 1, not {momentum}")
+        check_momentum(momentum)
         self.dim_x, self.dim_y, self.rank = dim_x, dim_y, check_rank(rank, dim_x, dim_y)
         self.lam, self.ridge, self.normalize = lam, ridge, normalize
         self.momentum, self.process_group = momentum, process_group
@@ -161,9 +162,12 @@ class CCAProx(nn.Module):
         """Map the views. Rows where `mask` is false count for nothing and pass through."""
         for name, view, width in (("x", x, self.dim_x), ("y", y, self.dim_y)):
             if view is not None:
+                check_tensor(name, view, self.running_mean.device)
                 check_floating(name, view, min_dims=2 if self.training else 1)
                 if view.shape[-1] != width:
                     raise ValueError(f"{name} must have {width} columns, not {view.shape[-1]}")
+        if (self.running_mean.dtype, self.running_covariance.dtype) != (torch.float64,) * 2:
+            raise TypeError("CCAProx's running moments must stay float64: do not cast its buffers")
         if not self.training:
             return self._evaluate(x, y, mask)
         if x is None or y is None:
@@ -178,7 +182,7 @@ class CCAProx(nn.Module):
             batch.mean_a,
             batch.covariance,
             report,
-            self.momentum,
+            check_momentum(self.momentum),
         )
         return p, q
 
@@ -190,7 +194,7 @@ class CCAProx(nn.Module):
             raise ValueError("x and y cannot both be None")
         first, last, split = given[0], given[-1], self.dim_x
         check_same_rows(first, last)
-        check_mask(mask, first.shape[:-1])
+        check_mask(mask, first)
         rank, dtype = check_rank(self.rank, self.dim_x, self.dim_y), working_dtype(*given)
         settings = _settings(split, rank, self.lam, self.ridge, self.normalize, dtype)
         maps = fixed_maps(self._cache_owner, self.running_covariance, settings)
@@ -214,6 +218,14 @@ class CCAProx(nn.Module):
 
         super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        # With `assign=True`, the loaded tensors bring their own type and device.
+        self.running_mean = self.running_mean.double()
+        self.running_covariance = self.running_covariance.double()
+        if self._last_report.device != self.running_mean.device:
+            self._last_report = self.running_mean.new_zeros(2)
 
     def extra_repr(self) -> str:
         return (

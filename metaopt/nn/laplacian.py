@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from metaopt._checks import check_count
-from metaopt.nn._checks import check_floating, check_lam
+from metaopt.nn._checks import check_floating, check_lam, check_tensor
 from metaopt.ops.laplacian import nearest_neighbors, smooth
 from metaopt.ops.precision import working_dtype
 
@@ -34,10 +34,17 @@ def _neighbor_graph(z: Tensor, neighbors: int) -> tuple[Tensor | None, Tensor]:
     return edges, torch.ones_like(edges[..., 0, :], dtype=z.dtype)
 
 
+def _check_weights(name: str, weights: Tensor, z: Tensor) -> None:
+    check_tensor(name, weights, z.device)
+    if weights.is_complex():
+        raise TypeError(f"{name} must be real, not {weights.dtype}")
+
+
 def _given_graph(graph: Graph, z: Tensor) -> tuple[Tensor | None, Tensor]:
     """The graph as `smooth` takes it, with one copy for every problem in `z`."""
     leading, rows = z.shape[:-2], z.shape[-2]
     if isinstance(graph, Tensor):
+        _check_weights("adjacency", graph, z)
         if graph.shape not in ((rows, rows), (*leading, rows, rows)):
             raise ValueError(
                 f"adjacency must have shape [{rows}, {rows}], with z's leading dimensions or "
@@ -49,10 +56,16 @@ def _given_graph(graph: Graph, z: Tensor) -> tuple[Tensor | None, Tensor]:
             raise ValueError("a sparse adjacency must be one matrix; pass (edges, weights) instead")
         coalesced = graph.to_sparse_coo().coalesce()
         graph = coalesced.indices(), coalesced.values()
+    if not isinstance(graph, tuple | list) or len(graph) != 2:
+        raise TypeError(
+            f"adjacency must be a tensor or a pair (edges, weights), not {type(graph).__name__}"
+        )
     edges, weights = graph
+    check_tensor("edges", edges, z.device)
+    _check_weights("weights", weights, z)
     if edges.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"edges must hold node indices, not {edges.dtype}")
-    count = edges.shape[-1]
+    count = edges.shape[-1] if edges.dim() else 0
     if edges.shape not in ((2, count), (*leading, 2, count)):
         raise ValueError(f"edges must have shape [2, edges], not {list(edges.shape)}")
     if weights.shape not in ((count,), (*leading, count)):

@@ -15,6 +15,15 @@ from metaopt.ops.precision import no_autocast, working_dtype
 Function = Callable[[Tensor], Tensor]
 
 
+def _check_settings(
+    regularizer: Function, lam: float, project: Function | None, max_iterations: int
+) -> None:
+    if not callable(regularizer) or not (project is None or callable(project)):
+        raise TypeError("regularizer and project must be functions or modules")
+    check_lam(lam)
+    check_count("max_iterations", max_iterations)
+
+
 def prox(
     z: Tensor,
     regularizer: Function,
@@ -27,8 +36,7 @@ def prox(
         eager: Callable[..., Tensor] = torch.compiler.disable(prox)
         return eager(z, regularizer, lam, project, max_iterations)
     check_floating("z", z)
-    check_lam(lam)
-    check_count("max_iterations", max_iterations)
+    _check_settings(regularizer, lam, project, max_iterations)
     with no_autocast(z):
         problem = ProxProblem(z.to(working_dtype(z)), regularizer, lam, project)
         return problem.attach(*problem.solve(max_iterations)).to(z.dtype)
@@ -64,10 +72,7 @@ class Prox(nn.Module):
         max_iterations: int = 10_000,
     ) -> None:
         super().__init__()
-        if not callable(regularizer) or not (project is None or callable(project)):
-            raise TypeError("regularizer and project must be functions or modules")
-        check_lam(lam)
-        check_count("max_iterations", max_iterations)
+        _check_settings(regularizer, lam, project, max_iterations)
         self.regularizer = regularizer
         self.lam = lam
         self.project = project

@@ -12,7 +12,8 @@ def l1_prox(z: Tensor, lam: float) -> Tensor:
     """The function behind `L1Prox`."""
     check_floating("z", z)
     check_lam(lam)
-    return z - z.clamp(-1 / lam, 1 / lam)
+    wide = z.to(working_dtype(z))
+    return (wide - wide.clamp(-1 / lam, 1 / lam)).to(z.dtype)
 
 
 def group_lasso_prox(z: Tensor, lam: float, group_size: int) -> Tensor:

@@ -12,10 +12,13 @@ from metaopt.ops.batching import define
 from metaopt.ops.cca_newton import ACCEPTABLE_RESIDUAL
 from metaopt.ops.cca_rows import Moments, Term, displace, moments, pool, uses_kernels
 from metaopt.ops.cca_solver import Settings, state_size
+from metaopt.ops.counters import FaultMonitor
 from metaopt.ops.library import operators
 from metaopt.ops.precision import no_autocast
 
 SETTINGS = "int split, int rank, float lam, float ridge, bool normalize, float tolerance"
+
+_faults = FaultMonitor()
 
 
 def _fake_solve(covariance: Tensor, rows: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,25 +30,36 @@ def _fake_pull_back(state: Tensor, moment: Tensor, *_: Any) -> Tensor:
     return moment.new_empty(moment.shape)
 
 
-def _solve(covariance: Tensor, rows: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
-    split = settings[0]
-    if uses_kernels(covariance, split, covariance.shape[-1] - split):
+def solve_unchecked(
+    covariance: Tensor, rows: Tensor, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`cca_solver.solve` for every problem."""
+    if _fits_kernel(covariance, settings[0]):
         shift, state, report = operators.cca_solve_kernel.default(covariance, rows, *settings)
-        if covariance.is_cuda:  # Checking would wait for the device; a failure there gives NaN.
-            return shift, state, report
+        return shift, state, report
+    shift, state, report = _fake_solve(covariance, rows)
+    for i in ndindex(rows.shape):
+        with no_autocast(covariance):
+            solution = cca_solver.solve(covariance[i], float(rows[i]), Settings(*settings))
+        shift[i], state[i], report[i] = solution
+    return shift, state, report
+
+
+def _fits_kernel(matrix: Tensor, split: int) -> bool:
+    return uses_kernels(matrix, split, matrix.shape[-1] - split)
+
+
+def _solve(covariance: Tensor, rows: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+    shift, state, report = solve_unchecked(covariance, rows, *settings)
+    if covariance.is_cuda and _fits_kernel(covariance, settings[0]):
+        check_without_waiting(report)
     else:
-        shift, state, report = _fake_solve(covariance, rows)
-        for i in ndindex(rows.shape):
-            with no_autocast(covariance):
-                solution = cca_solver.solve(covariance[i], float(rows[i]), Settings(*settings))
-            shift[i], state[i], report[i] = solution
-    _check(covariance, rows, report)
+        check(covariance, rows, report)
     return shift, state, report
 
 
 def _pull_back(state: Tensor, moment: Tensor, *settings: Any) -> Tensor:
-    split = settings[0]
-    if uses_kernels(moment, split, moment.shape[-1] - split):
+    if _fits_kernel(moment, settings[0]):
         result: Tensor = operators.cca_pull_back_kernel.default(state, moment, *settings)
         return result
     result = _fake_pull_back(state, moment)
@@ -55,7 +69,21 @@ def _pull_back(state: Tensor, moment: Tensor, *settings: Any) -> Tensor:
     return result
 
 
-def _check(covariance: Tensor, rows: Tensor, report: Tensor) -> None:
+def check_without_waiting(report: Tensor) -> None:
+    """Raise for a failed solve once word of it has reached the host."""
+    # The monitor keeps a tensor, which later calls must be able to write outside inference mode.
+    with torch.inference_mode(False):
+        failed = ~(report[..., 1] <= ACCEPTABLE_RESIDUAL).all()
+        if not _faults.has_fault(failed.int()):
+            return
+    raise RuntimeError(
+        "an earlier call of the CCA layer failed and returned NaN: its input held NaN, infinity "
+        "or fewer than 2 real rows, or it did not converge"
+    )
+
+
+def check(covariance: Tensor, rows: Tensor, report: Tensor) -> None:
+    """Raise, with the reason, if a solve has failed."""
     for steps, residual in report.view(-1, 2).tolist():
         if residual <= ACCEPTABLE_RESIDUAL:
             continue

@@ -24,10 +24,10 @@ class Problem:
         return matrix[:, : self.split], matrix[:, self.split :]
 
 
-def cholesky(covariance: Tensor, ridge: float) -> Tensor:
-    """The lower factor of `covariance + ridge I`."""
+def cholesky(covariance: Tensor, ridge: float, check: bool = True) -> Tensor:
+    """The lower factor of `covariance + ridge I`. The check for a failure waits for the device."""
     eye = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
-    factor: Tensor = torch.linalg.cholesky(covariance + ridge * eye)
+    factor: Tensor = torch.linalg.cholesky_ex(covariance + ridge * eye, check_errors=check).L
     return factor
 
 

@@ -10,7 +10,9 @@ from metaopt.ops.batching import define
 from metaopt.ops.precision import no_autocast
 
 # How many distances the neighbour search holds at once.
-DISTANCES_AT_ONCE = 1 << 22
+DISTANCES_AT_ONCE = 1 << 21
+# Beyond this condition number, even float64 loses the identity in `I + L / lam`.
+MAX_CONDITION = 1e12
 
 
 def _fake_neighbors(z: Tensor, count: int) -> Tensor:
@@ -20,19 +22,32 @@ def _fake_neighbors(z: Tensor, count: int) -> Tensor:
 def _nearest_neighbors(z: Tensor, count: int) -> Tensor:
     rows, result = z.shape[-2], _fake_neighbors(z, count)
     chunk = max(1, DISTANCES_AT_ONCE // max(1, z.shape[:-1].numel()))
-    with no_autocast(z):
-        z = z - z.mean(-2, keepdim=True)  # A large mean would cancel in the products below.
-        half_squares = z.square().sum(-1).unsqueeze(-2) / 2
-        for start in range(0, rows, chunk):
-            closeness = (z[..., start : start + chunk, :] @ z.mT).sub_(half_squares)
-            closeness.diagonal(start, -2, -1).fill_(-math.inf)
-            result[..., start : start + chunk, :] = closeness.topk(count).indices
+    # The products cancel as far as a row lies from the mean. In float32, tight clusters far apart
+    # would get the wrong neighbours.
+    z = z.double() - z.mean(-2, keepdim=True)
+    with_one = torch.nn.functional.pad(z, (0, 1), value=1)
+    with_square = torch.cat([z, z.square().sum(-1, keepdim=True) / -2], -1)
+    for start in range(0, rows, chunk):
+        closeness = with_one[..., start : start + chunk, :] @ with_square.mT
+        closeness.diagonal(start, -2, -1).fill_(-math.inf)
+        result[..., start : start + chunk, :] = closeness.topk(count).indices
     return result
+
+
+def _condition(diagonal: Tensor) -> float:
+    """A bound on the condition number of `I + L / lam`, from its diagonal."""
+    condition = 2 * float(diagonal.max()) if diagonal.numel() else 1.0
+    if not condition <= MAX_CONDITION:
+        raise ValueError(f"a node's weights sum to {condition / 2:.0e} times lam: raise lam")
+    return condition
 
 
 def _dense_solve(z: Tensor, adjacency: Tensor, lam: float) -> Tensor:
     weights = (adjacency.double() + adjacency.mT) / (2 * lam)
-    factor = torch.linalg.cholesky(torch.diag_embed(1 + weights.sum(-1)) - weights)
+    weights.diagonal(0, -2, -1).zero_()  # A loop counts for nothing, but a heavy one would round.
+    diagonal = 1 + weights.sum(-1)
+    _condition(diagonal)
+    factor = torch.linalg.cholesky(torch.diag_embed(diagonal) - weights)
     return torch.cholesky_solve(z.double(), factor).to(z.dtype).contiguous()
 
 
@@ -63,7 +78,7 @@ def _conjugate_gradients(z: Tensor, starts: Tensor, neighbors: Tensor, weights: 
         )
 
     diagonal = 1 + spread(z.new_ones(len(z), 1, dtype=torch.float64))
-    condition = 2 * float(diagonal.max())
+    condition = _condition(diagonal)
     # Rounding costs a factor of the condition number, which float32 can afford only if it is small.
     dtype = z.dtype if condition < 100 else torch.float64
     diagonal, weights = diagonal.to(dtype), weights.to(dtype)

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 from metaopt.nn import CCAProx
 from metaopt.nn.functional import cca_prox
-from metaopt.ops import cca_running
+from metaopt.ops import cca, cca_running
+from metaopt.ops.counters import FaultMonitor
 from tests.nn.cca_oracle import related_views
 
 
@@ -107,6 +108,25 @@ def test_casting_the_module_keeps_the_moments(trained):
     assert_close(copy.deepcopy(layer).half().state_dict(), layer.state_dict(), atol=0, rtol=0)
 
 
+def test_assigning_a_float32_checkpoint_to_a_layer_on_the_meta_device(trained):
+    layer, x, y = trained
+    with torch.device("meta"):
+        loaded = CCAProx(5, 4)
+    state = {k: v.float() if v.dim() else v.clone() for k, v in layer.state_dict().items()}
+    loaded.load_state_dict(state, assign=True)
+    assert_close(loaded(x, y), layer.train()(x, y))
+    assert loaded.last_solve == layer.last_solve
+    assert_close(loaded.state_dict(), layer.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_cast_buffers_are_refused_before_anything_changes(trained):
+    layer, x, y = trained
+    layer.running_covariance.data = layer.running_covariance.bfloat16()
+    with pytest.raises(TypeError, match="must stay float64"):
+        layer.train()(x, y)
+    assert layer.num_batches_tracked == 1
+
+
 def test_state_dict_keys_are_stable():
     assert list(CCAProx(2, 2).state_dict()) == [
         "running_mean",
@@ -133,6 +153,9 @@ def poisoned(x, value):
         (lambda layer, x, y: layer(x, y, torch.ones(3, dtype=torch.bool)), "mask must have shape"),
         (lambda layer, x, y: setattr(layer, "lam", 0.0) or layer(x, y), "lam must be positive"),
         (lambda layer, x, y: setattr(layer, "rank", 5) or layer(x, y), "rank 5 is larger"),
+        (lambda layer, x, y: setattr(layer, "momentum", torch.nan) or layer(x, y), "momentum"),
+        (lambda layer, x, y: layer(x, y, (x[:, 0] > 0).to("meta")), "mask must be on cpu"),
+        (lambda layer, x, y: layer(x.to("meta"), y.to("meta")), "x must be on cpu"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(call, message):
@@ -152,9 +175,26 @@ def test_an_unconverged_solve_raises():
     assert layer.num_batches_tracked == 0
 
 
+def test_a_failed_eval_solve_raises_every_time(trained):
+    layer, x, y = trained
+    layer.lam = 1e-30
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="did not converge"):
+            layer(x, y)
+
+
+@pytest.mark.parametrize("residual", [torch.nan, 1e-3])
+def test_the_check_that_a_gpu_gets_flags_any_failed_problem(residual):
+    report = torch.tensor([[4, 1e-8], [1000, residual]])
+    cca.check_without_waiting(report[:1])
+    with pytest.raises(RuntimeError, match="an earlier call of the CCA layer failed"):
+        cca.check_without_waiting(report)
+
+
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_nan_on_a_gpu_gives_nan_and_changes_nothing():
+def test_nan_on_a_gpu_changes_nothing_and_raises_later(monkeypatch):
+    monkeypatch.setattr(cca, "_faults", FaultMonitor())
     layer, (x, y) = CCAProx(5, 4).cuda(), related_views(20, 5, 4, "cuda")
     layer(x, y)
     state = copy.deepcopy(layer.state_dict())
@@ -166,6 +206,15 @@ def test_nan_on_a_gpu_gives_nan_and_changes_nothing():
         torch.cuda.set_sync_debug_mode("default")
     assert p.isnan().all()
     assert_close(layer.state_dict(), state, atol=0, rtol=0)
+
+    def train_on():
+        for _ in range(2):
+            torch.cuda.synchronize()
+            layer(x, y)
+
+    with pytest.raises(RuntimeError, match="an earlier call"):
+        train_on()
+    train_on()
 
 
 def check_one_rank(rank, store):

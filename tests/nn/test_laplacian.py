@@ -113,3 +113,33 @@ def test_nan_stays_in_its_column_and_zeros_stay_zero(device):
 def test_bad_graphs_are_named(graph, message):
     with pytest.raises(ValueError, match=message):
         LaplacianProx()(torch.ones(3, 2), graph)
+
+
+@pytest.mark.parametrize("scale", [2.0**-80, 1.0, 2.0**70])
+def test_neighbors_are_exact_in_clusters_far_apart(scale, device):
+    z = torch.randn(2, 40, 4, device=device) + torch.tensor([[[0]], [[1e4]]], device=device)
+    together = laplacian_prox(scale * z.flatten(0, 1)) / scale
+    assert_close(together[:40], laplacian_prox(z[0]), atol=1e-3, rtol=0)
+
+
+def test_loops_of_any_weight_count_for_nothing(device):
+    z, weights = torch.randn(9, 2, device=device), torch.rand(9, 9, device=device)
+    assert_close(
+        laplacian_prox(z, weights.clone().fill_diagonal_(1e18)), laplacian_prox(z, weights)
+    )
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        (torch.ones(3, 3).numpy(), "a tensor or a pair"),
+        (torch.ones(3, 3, device="meta"), "adjacency must be on cpu"),
+        (torch.ones(3, 3) * 1j, "must be real"),
+        ((torch.tensor([[0], [1]]), None), "weights must be a tensor"),
+        (torch.full((3, 3), 1e18), "raise lam"),
+        ((torch.tensor([[0], [1]]), torch.tensor([1e18])), "raise lam"),
+    ],
+)
+def test_an_unusable_graph_is_named(graph, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        laplacian_prox(torch.randn(3, 2), graph)

@@ -117,3 +117,13 @@ def test_an_infinite_gradient_passes_through_for_the_scaler(device):
 def test_failures_are_never_silent(layer, error, message):
     with pytest.raises(error, match=message):
         layer(torch.tensor([0.3, -2.0, 5.0]))
+
+
+def test_a_problem_without_a_minimum_raises(device):
+    with pytest.raises(RuntimeError, match="did not converge"):
+        prox(torch.randn(50, 4, device=device), lambda x: -x.square().sum())
+
+
+def test_a_tiny_input_is_not_taken_for_its_own_solution(device):
+    z = torch.randn(8, device=device)
+    assert_close(prox(z * 2.0**-83, lambda x: x.square().sum() / 2) * 2.0**83, z / 2)

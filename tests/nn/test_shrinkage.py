@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
 
 from metaopt.nn import GroupLassoProx, L1Prox
 
@@ -44,3 +45,9 @@ def test_bad_arguments_are_named():
         GroupLassoProx(1.0, 0)
     with pytest.raises(TypeError, match="floating-point"):
         L1Prox(1.0)(torch.arange(3))
+
+
+@pytest.mark.parametrize(("dtype", "lam"), [(torch.bfloat16, 3.0), (torch.float16, 1e-6)])
+def test_half_precision_only_rounds_the_result(dtype, lam, device):
+    z = torch.randn(200, device=device).to(dtype)
+    assert_close(L1Prox(lam)(z), L1Prox(lam)(z.float()).to(dtype), atol=0, rtol=0)

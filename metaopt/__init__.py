@@ -4,9 +4,11 @@ from metaopt import data, metrics, models, nn, optim
 from metaopt.data.tasks import Tasks
 from metaopt.engines.task_loss import TaskLoss
 from metaopt.evaluation import Evaluation, evaluate
-from metaopt.learners import Learner, Reptile
+from metaopt.learners import FOMAML, MAML, Learner, Reptile
 
 __all__ = [
+    "FOMAML",
+    "MAML",
     "Evaluation",
     "Learner",
     "Reptile",

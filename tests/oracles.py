@@ -31,16 +31,18 @@ def reptile(model, loss_fn, start, batches, inner_lr):
     return loss, {name: (start[name] - weights[name]) / (len(batches) * inner_lr) for name in start}
 
 
-def maml(model, loss_fn, support, query, inner_lr, steps):
+def maml(model, loss_fn, start, batches, query, inner_lr, first_order=False):
     """One task's query loss and its gradient through the unrolled inner loop."""
-    start = {name: w.requires_grad_() for name, w in weights_of(model).items()}
-    weights = start
-    for _ in range(steps):
-        loss = loss_at(model, loss_fn, weights, *support)
-        gradient = torch.autograd.grad(loss, weights, create_graph=True)
+    weights = start = {name: w.detach().requires_grad_() for name, w in start.items()}
+    for x, y in batches:
+        loss = loss_at(model, loss_fn, weights, x, y)
+        gradient = torch.autograd.grad(
+            loss, weights, create_graph=not first_order, allow_unused=True, materialize_grads=True
+        )
         weights = {name: w - inner_lr * gradient[name] for name, w in weights.items()}
     loss = loss_at(model, loss_fn, weights, *query)
-    return loss.detach(), dict(torch.autograd.grad(loss, start))
+    gradient = torch.autograd.grad(loss, start, allow_unused=True, materialize_grads=True)
+    return loss.detach(), dict(gradient)
 
 
 def mean_of(results):

@@ -31,10 +31,21 @@ struct Prediction {
   Matrix<T> targets;  // for element-wise losses
   const int* labels;  // for cross-entropy: a class or kIgnoredLabel
   Matrix<T> gradient;
+
+  METAOPT_INLINE bool is_counted(int row) const { return labels[row] != kIgnoredLabel; }
 };
 
+// What each term of the loss is multiplied by.
 template <class Team, class T>
-METAOPT_DEVICE T cross_entropy(const Team& team, const Loss& loss, const Prediction<T>& batch,
+METAOPT_DEVICE T term_weight(const Team& team, const Loss& loss, const Prediction<T>& batch) {
+  const T scale = static_cast<T>(loss.scale);
+  if (!loss.is_mean) return scale;
+  if (loss.kind != LossKind::kCrossEntropy) return scale / (batch.rows * batch.cols);
+  return scale / team.sum(batch.rows, [&](int row) { return T(batch.is_counted(row)); });
+}
+
+template <class Team, class T>
+METAOPT_DEVICE T cross_entropy(const Team& team, T weight, const Prediction<T>& batch,
                                bool needs_value) {
   using V = typename Team::template Pack<T>;
   const Matrix<T> logits = batch.outputs, gradient = batch.gradient;
@@ -48,7 +59,6 @@ METAOPT_DEVICE T cross_entropy(const Team& team, const Loss& loss, const Predict
     for (int col = 0; col < batch.cols; ++col) total += gradient(row, col);
     return total;
   };
-  const auto is_counted = [&](int row) { return batch.labels[row] != kIgnoredLabel; };
 
   // Whole padded rows are written, so that the padding cannot grow from step to step.
   team.for_each(batch.rows, [&](int row) {
@@ -59,19 +69,17 @@ METAOPT_DEVICE T cross_entropy(const Team& team, const Loss& loss, const Predict
       batch.rows * gradient.row_stride, [](V& z) { z = math::exp(z > T(0) ? V{} : z); },
       gradient.data);
 
-  T weight = static_cast<T>(loss.scale);
-  if (loss.is_mean) weight /= team.sum(batch.rows, [&](int row) { return T(is_counted(row)); });
   const T value = !needs_value ? T(0) : weight * team.sum(batch.rows, [&](int row) {
-    if (!is_counted(row)) return T(0);
+    if (!batch.is_counted(row)) return T(0);
     return math::log(mass(row)) - (logits(row, batch.labels[row]) - peak(row));
   });
 
   team.for_each(batch.rows, [&](int row) {
-    const T share = is_counted(row) ? weight / mass(row) : T(0);
+    const T share = batch.is_counted(row) ? weight / mass(row) : T(0);
     for (int col = 0; col < gradient.row_stride; ++col) {
       gradient(row, col) = col < batch.cols ? share * gradient(row, col) : T(0);
     }
-    if (is_counted(row)) gradient(row, batch.labels[row]) -= weight;
+    if (batch.is_counted(row)) gradient(row, batch.labels[row]) -= weight;
   });
   return value;
 }
@@ -81,7 +89,7 @@ template <class Team, class T>
 METAOPT_DEVICE T differentiate(const Team& team, const Loss& loss, const Prediction<T>& batch,
                                bool needs_value) {
   using V = typename Team::template Pack<T>;
-  const T weight = static_cast<T>(loss.scale) / (loss.is_mean ? batch.rows * batch.cols : 1);
+  const T weight = term_weight(team, loss, batch);
   const auto elementwise = [&](const auto& value, const auto& derivative) {
     const T *outputs = batch.outputs.data, *targets = batch.targets.data;
     team.map_packs(
@@ -115,7 +123,49 @@ METAOPT_DEVICE T differentiate(const Team& team, const Loss& loss, const Predict
           },
           [](V p, V y) { return (p - y) / math::at_least(p * (T(1) - p), T(1e-12f)); });
     default:
-      return cross_entropy(team, loss, batch, needs_value);
+      return cross_entropy(team, weight, batch, needs_value);
+  }
+}
+
+// Writes the loss's Hessian times `tangent`, a change of the outputs. It follows differentiate().
+template <class Team, class T>
+METAOPT_DEVICE void multiply_by_hessian(const Team& team, const Loss& loss,
+                                        const Prediction<T>& batch, Matrix<T> tangent,
+                                        Matrix<T> product) {
+  using V = typename Team::template Pack<T>;
+  const T weight = term_weight(team, loss, batch);
+  const auto elementwise = [&](const auto& curvature) {
+    const T *outputs = batch.outputs.data, *targets = batch.targets.data, *changes = tangent.data;
+    team.map_packs(
+        batch.rows * tangent.row_stride,
+        [=](V z, V y, V change, V& result) { result = weight * curvature(z, y) * change; }, outputs,
+        targets, changes, product.data);
+  };
+  switch (loss.kind) {
+    case LossKind::kSquaredError:
+      return elementwise([](V, V) { return T(2); });
+    case LossKind::kBinaryWithLogits:
+      return elementwise([](V z, V) { return sigmoid<T>(z) * sigmoid<T>(-z); });
+    case LossKind::kBinary:
+      return elementwise([](V p, V y) {
+        const V spread = (p + T(1e-12)) * (T(1) - p + T(1e-12));  // as torch has it
+        return (p * (p - T(2) * y) + y) / (spread * spread);
+      });
+    default:
+      return team.for_each(batch.rows, [&](int row) {
+        const auto weighted_probability = [&](int col) {
+          return batch.gradient(row, col) + (col == batch.labels[row] ? weight : T(0));
+        };
+        T mean = 0;
+        for (int col = 0; col < batch.cols; ++col) {
+          mean += weighted_probability(col) * tangent(row, col);
+        }
+        if (weight != 0) mean /= weight;
+        for (int col = 0; col < product.row_stride; ++col) {
+          product(row, col) =
+              col < batch.cols ? weighted_probability(col) * (tangent(row, col) - mean) : T(0);
+        }
+      });
   }
 }
 

@@ -31,7 +31,7 @@ class Minibatch {
 
   // A keyed bijection of [0, 2^bits) is applied until it lands on a row. The final rotation makes
   // every row exactly as likely in every place, so the mini-batch gradient is unbiased.
-  METAOPT_INLINE int operator[](int place) const {
+  METAOPT_INLINE int operator()(int place) const {
     const uint32_t mask = (uint32_t{1} << bits_) - 1;
     uint32_t row = first_ + place;
     do {
@@ -49,6 +49,11 @@ class Minibatch {
   uint64_t round_keys_[kRounds];
   uint32_t rows_, first_, rotation_;
   int bits_ = 4;
+};
+
+// All the rows, where a Minibatch could be.
+struct InOrder {
+  METAOPT_INLINE int operator()(int place) const { return place; }
 };
 
 }  // namespace metaopt

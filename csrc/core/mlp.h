@@ -1,10 +1,18 @@
-// One task's copy of an MLP in a team's workspace: its forward pass and its SGD step.
+// One task's copy of an MLP in a team's workspace: its forward and backward passes.
 #pragma once
 
 #include "core/dtype.h"
 #include "core/mlp_layout.h"
 
 namespace metaopt {
+
+inline constexpr int kNoCopy = -1;
+
+// Where a gradient goes, as offsets of copies of the weights, any of which may be kNoCopy:
+// `to` = `from` - rate gradient, and `total` += gradient. So no gradient is ever stored on its own.
+struct Descent {
+  int from, to, total;
+};
 
 template <class Team, class T>
 struct Mlp {
@@ -59,30 +67,30 @@ struct Mlp {
     team.map_packs(layout.copy_size, [](V& total) { total = V{}; }, workspace + layout.total);
   }
 
-  // A task's first step reads the meta-weights where they are, which saves copying them.
-  METAOPT_DEVICE void forward(bool is_first) const {
+  // Runs the first `rows` inputs through the weights in `copy`.
+  template <bool kKeepsBends = false>
+  METAOPT_DEVICE void forward(int rows, int copy) const {
     for (int i = 0; i < depth; ++i) {
       const Layer& layer = layers[i];
-      Matrix<T> bias;
-      if (layer.bias.rows) bias = {weights(layer.bias, is_first).data, 0};
-      team.matmul(Product<T>{layout.batch_rows, layer.outputs, layer.inputs, inputs(i),
-                             input_major_weight(layer, is_first), outputs(i), bias});
-      activate(team, layer.activation, static_cast<T>(layer.negative_slope),
-               layout.batch_rows * layer.pitch, workspace + layer.values, workspace + layer.slopes);
+      team.matmul(Product<T>{rows, layer.outputs, layer.inputs, inputs(i), weight(layer, copy),
+                             outputs(i), bias(layer, copy)});
+      T *values = workspace + layer.values, *slopes = workspace + layer.slopes;
+      with_activation<V>(layer.activation, static_cast<T>(layer.negative_slope), [&](auto f) {
+        if constexpr (kKeepsBends) {
+          team.map_packs(rows * layer.pitch, f, values, slopes, workspace + layer.bends);
+        } else {
+          const auto without_bend = [=](V& z, V& slope) {
+            V bend;
+            f(z, slope, bend);
+          };
+          team.map_packs(rows * layer.pitch, without_bend, values, slopes);
+        }
+      });
     }
   }
 
-  // Propagates upstream(depth - 1) back and adds each gradient to the total. Unless `is_last`, it
-  // also steps the weights, so no gradient is ever stored on its own.
-  METAOPT_DEVICE void descend(bool is_first, bool is_last) const {
-    const int rows = layout.batch_rows;
-    const auto step = [&](const Block& block, Matrix<T> left, Matrix<T> right) {
-      if (!block.adapts) return;
-      const Matrix<T> stepped = is_last ? Matrix<T>{} : in_copy(layout.current, block);
-      team.matmul(Product<T>{block.rows, block.cols, rows, left.transposed(), right, stepped,
-                             weights(block, is_first), static_cast<T>(-block.rate),
-                             in_copy(layout.total, block)});
-    };
+  // Propagates upstream(depth - 1) back through the weights in `copy`, after forward().
+  METAOPT_DEVICE void backward(int rows, int copy, Descent descent) const {
     for (int i = depth - 1; i >= layout.first_adapting; --i) {
       const Layer& layer = layers[i];
       const Matrix<T> delta = matrix(layer.slopes, layer.pitch);
@@ -91,26 +99,52 @@ struct Mlp {
             rows * layer.pitch, [](V& slope, V gradient) { slope *= gradient; }, delta.data,
             static_cast<const T*>(upstream(i).data));
       }
-      if (i > layout.first_adapting) {
-        team.matmul(Product<T>{rows, layer.inputs, layer.outputs, delta,
-                               input_major_weight(layer, is_first).transposed(), upstream(i - 1)});
-      }
-      layer.runs_along_inputs ? step(layer.weight, delta, inputs(i))
-                              : step(layer.weight, inputs(i), delta);
-      step(layer.bias, Matrix<T>{workspace + layout.one, 0, 0}, delta);
+      if (i > layout.first_adapting) propagate(rows, layer, delta, copy, upstream(i - 1));
+      descend_weight(rows, layer, inputs(i), delta, descent);
+      descend_bias(rows, layer, delta, descent);
     }
   }
 
+  // destination = base + delta times the transposed weight.
+  METAOPT_DEVICE void propagate(int rows, const Layer& layer, Matrix<T> delta, int copy,
+                                Matrix<T> destination, Matrix<T> base = {}) const {
+    team.matmul(Product<T>{rows, layer.inputs, layer.outputs, delta,
+                           weight(layer, copy).transposed(), destination, base});
+  }
+
+  METAOPT_DEVICE void descend_weight(int rows, const Layer& layer, Matrix<T> inputs,
+                                     Matrix<T> delta, Descent descent) const {
+    layer.runs_along_inputs ? descend(rows, layer.weight, delta, inputs, descent)
+                            : descend(rows, layer.weight, inputs, delta, descent);
+  }
+  METAOPT_DEVICE void descend_bias(int rows, const Layer& layer, Matrix<T> delta,
+                                   Descent descent) const {
+    descend(rows, layer.bias, ones(), delta, descent);
+  }
+
+  // [inputs, outputs]. What does not adapt exists only among the meta-weights.
+  METAOPT_DEVICE Matrix<T> weight(const Layer& layer, int copy) const {
+    const Matrix<T> stored = in_copy(layer.weight.adapts ? copy : layout.start, layer.weight);
+    return layer.runs_along_inputs ? stored.transposed() : stored;
+  }
+  // Repeated in every row, or absent.
+  METAOPT_DEVICE Matrix<T> bias(const Layer& layer, int copy) const {
+    if (!layer.has_bias) return {};
+    return {in_copy(layer.bias.adapts ? copy : layout.start, layer.bias).data, 0};
+  }
+  METAOPT_DEVICE Matrix<T> ones() const { return {workspace + layout.one, 0, 0}; }
+
  private:
   METAOPT_DEVICE Matrix<T> in_copy(int copy, const Block& block) const {
-    return matrix(copy + block.offset, block.pitch);
+    return copy == kNoCopy ? Matrix<T>{} : matrix(copy + block.offset, block.pitch);
   }
-  METAOPT_DEVICE Matrix<T> weights(const Block& block, bool is_first) const {
-    return in_copy(is_first || !block.adapts ? layout.start : layout.current, block);
-  }
-  METAOPT_DEVICE Matrix<T> input_major_weight(const Layer& layer, bool is_first) const {
-    const Matrix<T> stored = weights(layer.weight, is_first);
-    return layer.runs_along_inputs ? stored.transposed() : stored;
+
+  METAOPT_DEVICE void descend(int rows, const Block& block, Matrix<T> left, Matrix<T> right,
+                              Descent descent) const {
+    if (!block.adapts) return;
+    team.matmul(Product<T>{block.rows, block.cols, rows, left.transposed(), right,
+                           in_copy(descent.to, block), in_copy(descent.from, block),
+                           static_cast<T>(-block.rate), in_copy(descent.total, block)});
   }
 
   template <class F>

@@ -1,21 +1,38 @@
 // The fused inner loop: K SGD steps of an MLP on every task, from every starting point.
 #pragma once
 
-#include <numeric>
-
-#include "core/loss.h"
 #include "core/minibatch.h"
-#include "core/mlp.h"
-#include "core/multi_tensor.h"
+#include "core/mlp_batch.h"
+#include "core/mlp_hessian.h"
+#include "core/sum_groups.h"
 
 namespace metaopt {
 
-struct SupportSets {
-  Source x;                  // [tasks, rows, inputs]
-  Source y;                  // [tasks, rows, outputs], or [tasks, rows] labels
+// What is wanted of each inner loop. Mirrored by metaopt.ops.mlp.Goal.
+enum class Goal : int32_t {
+  kInnerGradient,  // the last support loss, and the mean of the inner gradients
+  kQueryGradient,  // the query loss, and its gradient at the adapted weights
+  kMetaGradient,   // the query loss, and its gradient at the start, through the inner steps
+  kQueryOutputs,
+  kCount
+};
+
+struct InnerLoop {
+  Goal goal;
+  Loss loss;
+  double query_loss_scale;
+  int steps, batch_rows;
+  uint64_t minibatch_key;
+
+  METAOPT_INLINE int differentiated_steps() const {
+    return goal == Goal::kMetaGradient ? steps : 0;
+  }
+};
+
+struct TaskData {
+  Examples support, query;
   const int64_t* positions;  // each task's place in the whole batch; null for 0, 1, 2, ...
-  int64_t tasks;
-  int rows;
+  int64_t count;
 };
 
 // Team (point, group) runs one starting point on a run of tasks. Memory is therefore set by the
@@ -26,17 +43,15 @@ struct MlpAdapt {
   const Layer* layers;
   int depth;
   const Source* starts;  // [points, depth, 2]
-  SupportSets support;
-  Loss loss;
-  int steps;
-  uint64_t minibatch_key;
+  TaskData tasks;
+  InnerLoop loop;
   int64_t groups;
   bool per_task;
-  T share;  // multiplies every result
+  T share;  // multiplies the losses and gradients
 
   // Each result has one slot for each task or, without `per_task`, for each group.
-  T* losses;            // the first point's, at the last step
-  T* const* gradients;  // [points, depth, 2]: the mean inner gradients
+  T* values;            // the first point's losses or query outputs
+  T* const* gradients;  // [points, depth, 2]
   int32_t* fault;       // raised by a target that the loss does not accept
 
   template <class Team>
@@ -46,115 +61,90 @@ struct MlpAdapt {
     mlp.load(starts + point * depth * 2);
 
     T total_loss = 0;
-    const int64_t end = (group + 1) * support.tasks / groups;
-    for (int64_t task = group * support.tasks / groups; task < end; ++task) {
-      total_loss += adapt(mlp, task);
-      if (!per_task && task + 1 < end) continue;
+    const int64_t end = (group + 1) * tasks.count / groups;
+    for (int64_t task = group * tasks.count / groups; task < end; ++task) {
+      const T support_loss = adapt(mlp, task);
+      total_loss += loop.goal == Goal::kInnerGradient ? support_loss : query(mlp, task);
+      if (loop.goal == Goal::kQueryOutputs || (!per_task && task + 1 < end)) continue;
       const int64_t slot = per_task ? task : group;
-      if (point == 0) team.once([&] { losses[slot] = share * total_loss; });
-      mlp.flush(gradients + point * depth * 2, slot, share / steps);
+      if (point == 0) team.once([&] { values[slot] = share * total_loss; });
+      mlp.flush(gradients + point * depth * 2, slot,
+                loop.goal == Goal::kInnerGradient ? share / loop.steps : share);
       total_loss = 0;
     }
   }
 
  private:
+  // The copy that holds a task's weights after some steps. The first step reads the meta-weights
+  // where they are, which saves copying them.
+  METAOPT_DEVICE int after(int steps) const {
+    if (steps == 0) return layout.start;
+    return layout.stepped + (loop.differentiated_steps() ? (steps - 1) * layout.copy_size : 0);
+  }
+
+  METAOPT_DEVICE bool has_minibatches() const { return loop.batch_rows < tasks.support.rows; }
+
+  template <class Team>
+  METAOPT_DEVICE Batch<T> support_batch(const Mlp<Team, T>& mlp, int64_t task, int step) const {
+    const auto take = [&](const auto& pick) {
+      return gather(mlp, tasks.support, task, loop.batch_rows, pick, loop.loss, fault);
+    };
+    if (!has_minibatches()) return take(InOrder{});
+    const int64_t position = tasks.positions ? tasks.positions[task] : task;
+    return take(Minibatch(loop.minibatch_key, position, step, tasks.support.rows, loop.batch_rows));
+  }
+
+  // Takes the inner steps. Under kInnerGradient it returns the last one's loss.
   template <class Team>
   METAOPT_DEVICE T adapt(const Mlp<Team, T>& mlp, int64_t task) const {
-    const Layer& head = layers[depth - 1];
-    const Prediction<T> batch{layout.batch_rows,
-                              head.outputs,
-                              mlp.outputs(depth - 1),
-                              mlp.matrix(layout.targets, head.pitch),
-                              integers(mlp, layout.labels),
-                              mlp.upstream(depth - 1)};
+    const bool sums_gradients = loop.goal == Goal::kInnerGradient;
+    Batch<T> batch{};
     T value = 0;
-    bool is_valid = true;
-    for (int step = 0; step < steps; ++step) {
-      const bool is_first = step == 0, is_last = step == steps - 1;
-      if (is_first || layout.batch_rows < support.rows) is_valid &= gather(mlp, batch, task, step);
-      mlp.forward(is_first);
-      // NaN makes the optimizer skip the step without the host having to read the flag.
-      Loss checked = loss;
-      if (!is_valid) checked.scale = NAN;
-      value = differentiate(mlp.team, checked, batch, is_last);
-      mlp.descend(is_first, is_last);
+    for (int step = 0; step < loop.steps; ++step) {
+      const bool is_final = sums_gradients && step == loop.steps - 1;
+      if (step == 0 || has_minibatches()) batch = support_batch(mlp, task, step);
+      mlp.forward(loop.batch_rows, after(step));
+      value = differentiate(mlp.team, batch.loss, batch.prediction, is_final);
+      mlp.backward(loop.batch_rows, after(step),
+                   {after(step), is_final ? kNoCopy : after(step + 1),
+                    sums_gradients ? layout.total : kNoCopy});
     }
-    if (!is_valid) mlp.team.raise(fault);
     return value;
   }
 
-  // Copies one step's rows into the workspace. Returns whether the loss accepts their targets.
+  // Runs the queries at the adapted weights, and returns their loss if the goal has one.
   template <class Team>
-  METAOPT_DEVICE bool gather(const Mlp<Team, T>& mlp, const Prediction<T>& batch, int64_t task,
-                             int step) const {
-    const Team& team = mlp.team;
-    int* picks = integers(mlp, layout.picks);
-    if (batch.rows < support.rows) {
-      const int64_t position = support.positions ? support.positions[task] : task;
-      const Minibatch minibatch(minibatch_key, position, step, support.rows, batch.rows);
-      team.for_each(batch.rows, [&](int row) { picks[row] = minibatch[row]; });
-    } else {
-      team.for_each(batch.rows, [&](int row) { picks[row] = row; });
-    }
-    const auto source_row = [&](int row) { return task * support.rows + picks[row]; };
-    const auto copy = [&](const Source& source, int cols, Matrix<T> destination) {
-      source.visit([&](const auto* values) {
-        team.for_each(batch.rows, cols, [&](int row, int col) {
-          destination(row, col) = static_cast<T>(values[source_row(row) * cols + col]);
-        });
+  METAOPT_DEVICE T query(const Mlp<Team, T>& mlp, int64_t task) const {
+    const int rows = tasks.query.rows, adapted = after(loop.steps);
+    Loss loss = loop.loss;
+    loss.scale = loop.query_loss_scale;
+    const Batch<T> batch = gather(mlp, tasks.query, task, rows, InOrder{}, loss, fault);
+    mlp.forward(rows, adapted);
+    if (loop.goal == Goal::kQueryOutputs) {
+      const int cols = batch.prediction.cols;
+      mlp.team.for_each(rows, cols, [&](int row, int col) {
+        values[(task * rows + row) * cols + col] = batch.prediction.outputs(row, col);
       });
-    };
-    copy(support.x, layers[0].inputs, mlp.inputs(0));
-
-    if (loss.kind == LossKind::kCrossEntropy) {
-      int* labels = integers(mlp, layout.labels);
-      return 0 == team.sum(batch.rows, [&](int row) {
-        const int64_t label = static_cast<const int64_t*>(support.y.data)[source_row(row)];
-        const bool is_class = label >= 0 && label < batch.cols;
-        const bool is_ignored = label == loss.ignore_index;
-        labels[row] = is_ignored ? kIgnoredLabel : is_class ? static_cast<int>(label) : 0;
-        return static_cast<int>(!is_class && !is_ignored);
-      });
+      return 0;
     }
-    copy(support.y, batch.cols, batch.targets);
-    return loss.kind != LossKind::kBinary || 0 == team.sum(batch.rows * batch.cols, [&](int i) {
-      const T target = batch.targets(i / batch.cols, i % batch.cols);
-      return static_cast<int>(!(target >= 0 && target <= 1));
-    });
+    const T value = differentiate(mlp.team, batch.loss, batch.prediction, true);
+    const int direction = loop.differentiated_steps() ? layout.direction : kNoCopy;
+    mlp.backward(rows, adapted, {kNoCopy, direction, layout.total});
+    pull_back(mlp, task);
+    return value;
   }
 
+  // Going back through a step turns v into v - H (rate v). With the direction held as -rate v, that
+  // adds H direction to v and steps the direction along it, just as SGD treats a gradient.
   template <class Team>
-  METAOPT_DEVICE static int* integers(const Mlp<Team, T>& mlp, int offset) {
-    return reinterpret_cast<int*>(mlp.workspace + offset);
+  METAOPT_DEVICE void pull_back(const Mlp<Team, T>& mlp, int64_t task) const {
+    Batch<T> batch{};
+    for (int step = loop.differentiated_steps() - 1; step >= 0; --step) {
+      if (step == loop.steps - 1 || has_minibatches()) batch = support_batch(mlp, task, step);
+      descend_hessian_product(mlp, batch.loss, batch.prediction, after(step),
+                              {layout.direction, step ? layout.direction : kNoCopy, layout.total});
+    }
   }
 };
-
-// Adds up the groups' slots, in order.
-struct SumGroups {
-  struct Entry : TensorEntry {
-    void* total;
-    const void* slots;
-  };
-
-  int64_t groups;
-
-  template <class Stored, class Team>
-  METAOPT_DEVICE void apply(const Team& team, const Entry& entry, Span span) const {
-    const Stored* slots = span.of<Stored>(entry.slots);
-    team.for_each(span.size, [&](int i) {
-      Compute<Stored> total = 0;
-      for (int64_t group = 0; group < groups; ++group) total += slots[group * entry.size + i];
-      span.of<Stored>(entry.total)[i] = total;
-    });
-  }
-};
-
-template <>
-inline constexpr int64_t kShareOf<SumGroups> = 256;
-
-// The fewest groups per point that give every worker of the device the same number of teams.
-inline int64_t group_count(int64_t concurrency, int64_t points, int64_t tasks) {
-  return std::min(tasks, concurrency / std::gcd(concurrency, points));
-}
 
 }  // namespace metaopt

@@ -29,22 +29,28 @@ struct Layer {
   int pitch = 0;
   int values = 0;  // the offset of the activations
   int slopes = 0;  // of their derivatives, which the backward pass turns into deltas
+  // Only for Hessian products: the activations' changes, and their second derivatives, which the
+  // backward pass turns into the deltas' changes.
+  int tangents = 0, bends = 0;
 };
 
 // Offsets and sizes count elements of the compute type.
 struct MlpLayout {
-  int batch_rows;
-  int first_adapting;         // the backward pass stops at this layer
-  int copy_size;              // of one padded copy of the weights
-  int start, current, total;  // the meta-weights, the task's weights, and the summed gradients
-  int input_pitch, inputs, targets, upstream, one;
+  int first_adapting;  // the backward pass stops at this layer
+  int copy_size;       // of one padded copy of the weights
+  // Copies: the meta-weights, the summed gradients, the vector being pulled back, and the task's
+  // weights, of which there is one copy for each step if the steps are to be differentiated.
+  int start, total, direction, stepped;
+  int input_pitch, inputs, targets, upstream, upstream_tangents, one;
   int picks, labels;  // ints, each in one element's room
   int64_t size;
 };
 
-// Fills in the layers' shapes and offsets. They are usable only if `size` is below 2^31.
+// Fills in the layers' shapes and offsets, for passes of up to `batch_rows` rows. They are usable
+// only if `size` is below 2^31.
 template <class Device>
-MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) {
+MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated_steps,
+                  int element_size) {
   const auto pitch = [&](int cols) { return Device::pitch(cols, element_size); };
   MlpLayout layout{};
   const auto reserve = [&](int64_t rows, int64_t row_size) {
@@ -60,7 +66,7 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) 
   };
 
   const int depth = static_cast<int>(layers.size());
-  layout.batch_rows = batch_rows;
+  const int tangent_rows = differentiated_steps ? batch_rows : 0;
   layout.first_adapting = depth;
   for (int i = 0; i < depth; ++i) {
     Layer& layer = layers[i];
@@ -76,20 +82,24 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int element_size) 
   }
   const int64_t copy_size = layout.size;
   layout.copy_size = static_cast<int>(copy_size);
-  layout.current = reserve(1, copy_size);
   layout.total = reserve(1, copy_size);
+  layout.direction = reserve(differentiated_steps > 0, copy_size);
+  layout.stepped = reserve(std::max(1, differentiated_steps), copy_size);
 
   int widest = 0;
   for (Layer& layer : layers) {
     layer.pitch = pitch(layer.outputs);
     layer.values = reserve(batch_rows, layer.pitch);
     layer.slopes = reserve(batch_rows, layer.pitch);
+    layer.tangents = reserve(tangent_rows, layer.pitch);
+    layer.bends = reserve(tangent_rows, layer.pitch);
     widest = std::max(widest, layer.pitch);
   }
   layout.input_pitch = pitch(layers.front().inputs);
   layout.inputs = reserve(batch_rows, layout.input_pitch);
   layout.targets = reserve(batch_rows, layers.back().pitch);
   layout.upstream = reserve(batch_rows, widest);
+  layout.upstream_tangents = reserve(tangent_rows, widest);
   layout.picks = reserve(1, batch_rows);
   layout.labels = reserve(1, batch_rows);
   layout.one = reserve(1, 1);

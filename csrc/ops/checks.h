@@ -53,6 +53,13 @@ inline int checked_int(int64_t value, int64_t least, const char* name) {
   return static_cast<int>(value);
 }
 
+template <class Enum>
+Enum read_code(int64_t code, const char* name) {
+  STD_TORCH_CHECK(code >= 0 && code < static_cast<int64_t>(Enum::kCount), "unknown ", name, " ",
+                  code);
+  return static_cast<Enum>(code);
+}
+
 // The address of a tensor of one element.
 template <class T>
 T* scalar_pointer(const Tensor& tensor, const Tensor& reference, const char* name) {

@@ -26,7 +26,7 @@ inline Tensor draw_minibatches(Tensor positions, int64_t steps, int64_t support_
     for (int step = 0; step < steps; ++step) {
       const Minibatch batch(mix(seed, draw), position[task * stride], step, support_rows,
                             batch_rows);
-      for (int place = 0; place < batch_rows; ++place) *next++ = batch[place];
+      for (int place = 0; place < batch_rows; ++place) *next++ = batch(place);
     }
   }
   return picks;

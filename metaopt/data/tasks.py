@@ -108,6 +108,12 @@ class Tasks:
     def pin_memory(self) -> "Tasks":
         return self.map(Tensor.pin_memory)
 
+    def queries(self) -> tuple[Tree, Tree]:
+        """`query_x` and `query_y`, for code that cannot do without them."""
+        if self.query_x is None:
+            raise ValueError("these tasks have no query set: give Tasks a query_x and a query_y")
+        return self.query_x, self.query_y
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tasks":
         """The tasks that result from applying `function` to every tensor."""
         return Tasks(**{name: map_tensors(function, getattr(self, name)) for name in _FIELDS})

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Chunk, Job, Unsupported
 from metaopt.engines.loop import SingleRun
 from metaopt.engines.randomness import rehearsal
-from metaopt.ops.mlp import FusedMlp
+from metaopt.ops.mlp import FusedMlp, Goal
 
 _MOST_TASKS = 100
 _CHUNK_BYTES = {"cpu": 64 << 20}
@@ -68,14 +69,17 @@ def check_footprint_pays(chunk: Chunk, footprint: Footprint) -> None:
         raise Unsupported("on a CPU, a model this large is faster one task at a time")
 
 
-def check_fusing_pays(job: Job, chunk: Chunk, plan: FusedMlp) -> None:
-    x = chunk.tasks.support_x
+def check_fusing_pays(job: Job, tasks: Tasks, plan: FusedMlp) -> None:
+    x, goal = tasks.support_x, plan.network.goal
     rows = job.batch_size or x.shape[1]
     if x.is_cuda:
-        values = 3 * plan.weight_count + 2 * rows * plan.unit_count
+        if goal is not Goal.INNER_GRADIENT:
+            rows = max(rows, tasks.query_x.shape[1])
+        copies, buffers = (3 + job.steps, 4) if goal is Goal.META_GRADIENT else (3, 2)
+        values = copies * plan.weight_count + buffers * rows * plan.unit_count
         if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
             raise Unsupported("the model is too large for a GPU's shared memory")
     elif rows * plan.weight_count > _ONE_THREAD_MULTIPLICATIONS and (
-        2 * len(chunk.tasks) * len(job.points) < torch.get_num_threads()
+        2 * len(tasks) * len(job.points) < torch.get_num_threads()
     ):
         raise Unsupported("there are too few tasks to give every thread one")

@@ -1,35 +1,20 @@
 """All tasks' inner loops, from all points, in one native call."""
 
-from types import SimpleNamespace
-from typing import cast
-
 import torch
 from torch import Tensor
 
+from metaopt.data.tasks import Tasks
 from metaopt.engines.buffers import BufferChanges
 from metaopt.engines.guard import Guard
-from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported
+from metaopt.engines.job import Chunk, Job, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
-from metaopt.engines.runs import Runs
-from metaopt.engines.tracing import trace
+from metaopt.engines.survey import Survey
+from metaopt.engines.tracing import trace, trace_model
 from metaopt.ops.library import has_kernels
-from metaopt.ops.mlp import FusedMlp
+from metaopt.ops.mlp import FusedMlp, Goal, Network
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)
 _MOST_PLANS = 32
-
-# Stand-ins for the primitives' results, which show how a method composes them.
-_ADAPTED = SimpleNamespace(loss=object(), mean_gradient=object())
-_SYMBOLIC_RUNS = cast(Runs, SimpleNamespace(adapt=lambda: _ADAPTED))
-
-
-def _check_method(method: Method) -> None:
-    try:
-        loss, gradient = method(_SYMBOLIC_RUNS)
-    except Exception:
-        raise Unsupported("the learner needs more than the inner gradients") from None
-    if loss is not _ADAPTED.loss or gradient is not _ADAPTED.mean_gradient:
-        raise Unsupported("the learner needs more than the inner gradients")
 
 
 class FusedEngine:
@@ -40,37 +25,36 @@ class FusedEngine:
         self._while_guarded: dict[object, FusedMlp] = {}
         self._by_network: dict[object, FusedMlp] = {}
 
-    def plan(self, job: Job, method: Method, chunk: Chunk) -> FusedMlp:
+    def plan(self, job: Job, goal: Goal, tasks: Tasks) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
-        x, y, survey = chunk.tasks.support_x, chunk.tasks.support_y, job.survey
-        if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
-            raise Unsupported("x and y are not single tensors")
-        if x.dtype not in _DTYPES or not (y.dtype in _DTYPES or y.dtype is torch.int64):
-            raise Unsupported(f"the data have dtypes {x.dtype} and {y.dtype}")
-        if not has_kernels((x, y, *survey.params)):
-            raise Unsupported(f"no kernels were built for these tensors on {x.device.type}")
-        if torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"):
+        data, survey = _data(goal, tasks), job.survey
+        rows = job.batch_rows(tasks)
+        call: list[object] = [goal, rows, *job.rates]
+        for tensor in data:
+            if not isinstance(tensor, Tensor):
+                raise Unsupported("x and y are not single tensors")
+            call += tensor.shape[1:], tensor.dtype
+        if not has_kernels((*data, *survey.params)):
+            raise Unsupported(f"no kernels were built for these tensors on {tasks.device.type}")
+        if torch.is_autocast_enabled("cpu" if data[0].is_cpu else "cuda"):
             raise Unsupported("autocast is on")
-        _check_method(method)
 
-        rows = job.batch_rows(chunk.tasks) or x.shape[1]
         if self._guard is not None and not self._guard.holds(survey):
             self._guard = None
             self._while_guarded.clear()
             self._by_network.clear()
-        call = rows, x.shape[2:], x.dtype, y.shape[2:], y.dtype, *job.rates
-        if (plan := self._while_guarded.get(call)) is None:
-            plan = self._trace(job, x, y, rows)
+        if (plan := self._while_guarded.get(key := tuple(call))) is None:
+            plan = self._trace(job, goal, data, rows or data[0].shape[1])
             if self._guard is not None:
-                _remember(self._while_guarded, call, plan)
+                _remember(self._while_guarded, key, plan)
         return plan
 
-    def _trace(self, job: Job, x: Tensor, y: Tensor, rows: int) -> FusedMlp:
+    def _trace(self, job: Job, goal: Goal, data: tuple[Tensor, ...], rows: int) -> FusedMlp:
         survey = job.survey
-        key = trace(survey, x, y, rows), tuple(job.rates)
+        key = _recognise(survey, goal, data, rows, serial=0), tuple(job.rates)
         if (plan := self._by_network.get(key)) is None:
-            with expecting_purity(survey, x.device):
-                if trace(survey, x, y, rows, serial=1 << 20) != key[0]:
+            with expecting_purity(survey, data[0].device):
+                if _recognise(survey, goal, data, rows, serial=1 << 20) != key[0]:
                     raise Unsupported("the model or loss changes from call to call")
             plan = FusedMlp(*key)
             if not plan.adapting:
@@ -80,6 +64,36 @@ class FusedEngine:
         return plan
 
 
+def _data(goal: Goal, tasks: Tasks) -> tuple[Tensor, ...]:
+    """As many of support x, support y, query x and query y as the goal reads."""
+    if goal is Goal.INNER_GRADIENT:
+        return tasks.support_x, tasks.support_y
+    data = tasks.support_x, tasks.support_y, *tasks.queries()
+    return data[:3] if goal is Goal.QUERY_OUTPUTS else data
+
+
+def _recognise(
+    survey: Survey, goal: Goal, data: tuple[Tensor, ...], rows: int, serial: int
+) -> Network:
+    for tensor in data:
+        if tensor.dtype not in _DTYPES:
+            raise Unsupported(f"the data have dtype {tensor.dtype}")
+    network = trace(survey, data[0], data[1], rows, serial)
+    if goal is Goal.INNER_GRADIENT:
+        return network
+    if goal is Goal.QUERY_OUTPUTS:
+        layers, shape = trace_model(survey, data[2], serial)
+        network = network._replace(goal=goal, output_shape=tuple(shape))
+    else:
+        layers, loss = trace(survey, data[2], data[3], data[2].shape[1], serial)[:2]
+        if loss._replace(scale=network.loss.scale) != network.loss:
+            raise Unsupported("the queries have another loss than the support set")
+        network = network._replace(goal=goal, query_loss_scale=loss.scale)
+    if layers != network.layers:
+        raise Unsupported("the queries pass through other layers than the support set")
+    return network
+
+
 def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> None:
     if len(plans) == _MOST_PLANS:
         plans.clear()
@@ -87,17 +101,28 @@ def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> Non
 
 
 def outcome(plan: FusedMlp, job: Job, chunk: Chunk) -> Outcome:
-    x, positions = chunk.tasks.support_x, chunk.positions
-    losses, gradients = plan.adapt(
+    return Outcome(*_run(plan, job, chunk, job.per_task), BufferChanges())
+
+
+def prediction(plan: FusedMlp, job: Job, chunk: Chunk) -> Tensor:
+    return _run(plan, job, chunk, per_task=True)[0].to(chunk.tasks.query_x.dtype)
+
+
+def _run(
+    plan: FusedMlp, job: Job, chunk: Chunk, per_task: bool
+) -> tuple[Tensor, list[list[Tensor | None]]]:
+    tasks, positions = chunk.tasks, chunk.positions
+    x, y, *queries = _data(plan.network.goal, tasks)
+    query_x, query_y, *_ = *queries, None, None
+    return plan.adapt(
         job.points,
-        x,
-        chunk.tasks.support_y,
-        positions=None if positions is None else positions.to(x.device, non_blocking=True),
+        (x, y),
+        (query_x, query_y),
+        positions=None if positions is None else positions.to(tasks.device, non_blocking=True),
         steps=job.steps,
-        batch_rows=job.batch_rows(chunk.tasks) or x.shape[1],
+        batch_rows=job.batch_rows(tasks) or tasks.support_x.shape[1],
         seed=job.seed,
         draw=job.draw,
-        per_task=job.per_task,
-        share=1.0 if job.per_task else 1 / chunk.batch_tasks,
+        per_task=per_task,
+        share=1.0 if per_task else 1 / chunk.batch_tasks,
     )
-    return Outcome(losses, gradients, BufferChanges())

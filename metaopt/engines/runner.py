@@ -12,9 +12,11 @@ from metaopt._trees import Tree, index_tensors, join_trees, signature, tensors_i
 from metaopt.data.tasks import Tasks
 from metaopt.engines import batched, costs, fused, loop
 from metaopt.engines.buffers import guards_paused, has_guards
+from metaopt.engines.goals import goal_of
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights, combine
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Buffers
+from metaopt.ops.mlp import FusedMlp, Goal
 
 EngineName = Literal["auto", "fused", "batched", "loop"]
 _Result = TypeVar("_Result")
@@ -40,20 +42,21 @@ class Runner:
     def run(self, job: Job, method: Method, tasks: Tasks, engine: EngineName) -> Outcome:
         """Every task's loss and the meta-gradients. The model is left as it was."""
         with _environment(job, tasks, engine):
-            if not tasks.is_ragged:  # spares the fused engine the generators below
-                whole = Chunk(tasks, None, len(tasks))
-                if (outcome := self._try_fused(job, method, whole, engine)) is not None:
-                    return outcome
+            # The common case goes without the generators below.
+            if not tasks.is_ragged and (plan := self._fused_plan(job, method, tasks, engine)):
+                return fused.outcome(plan, job, Chunk(tasks, None, len(tasks)))
             return combine(job, len(tasks), self._outcomes(job, method, tasks, engine))
 
     def predict(self, job: Job, tasks: Tasks, engine: EngineName) -> Tree:
         """The query outputs after adaptation: stacked, or a list if the tasks differ in size."""
         parts: list[tuple[Chunk, Tree]] = []
+        together, alone = partial(batched.prediction, job), partial(loop.predictions, job)
         with _environment(job, tasks, engine):
             for chunk in _chunks(tasks):
-                together, alone = partial(batched.prediction, job), partial(loop.predictions, job)
-                general: EngineName = "auto" if engine == "fused" else engine
-                parts += self._general(job, chunk, general, together, alone)
+                if plan := self._fused_plan(job, None, chunk.tasks, engine):
+                    parts.append((chunk, fused.prediction(plan, job, chunk)))
+                else:
+                    parts += self._general(job, chunk, engine, together, alone)
         if not tasks.is_ragged:
             return join_trees(torch.cat, [outputs for _, outputs in parts])
         by_place = {
@@ -88,26 +91,28 @@ class Runner:
     ) -> Iterator[tuple[Chunk, Outcome]]:
         together, alone = partial(batched.outcome, job, method), partial(loop.outcomes, job, method)
         for chunk in _chunks(tasks):
-            if tasks.is_ragged and (outcome := self._try_fused(job, method, chunk, engine)):
-                yield chunk, outcome
+            if tasks.is_ragged and (plan := self._fused_plan(job, method, chunk.tasks, engine)):
+                yield chunk, fused.outcome(plan, job, chunk)
             else:
                 yield from self._general(job, chunk, engine, together, alone)
 
-    def _try_fused(
-        self, job: Job, method: Method, chunk: Chunk, engine: EngineName
-    ) -> Outcome | None:
+    def _fused_plan(
+        self, job: Job, method: Method | None, tasks: Tasks, engine: EngineName
+    ) -> FusedMlp | None:
+        """For `method` or, without one, for predictions."""
         if engine not in ("auto", "fused"):
             return None
         try:
             _check_no_obstacle(job)
-            plan = self._fused.plan(job, method, chunk)
+            goal = Goal.QUERY_OUTPUTS if method is None else goal_of(method)
+            plan = self._fused.plan(job, goal, tasks)
             if engine == "auto":
-                costs.check_fusing_pays(job, chunk, plan)
+                costs.check_fusing_pays(job, tasks, plan)
         except Unsupported as refusal:
             self._decline("fused", refusal, engine)
             return None
         self._verdicts["fused"] = None
-        return fused.outcome(plan, job, chunk)
+        return plan
 
     def _general(
         self,

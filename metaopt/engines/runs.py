@@ -92,12 +92,9 @@ class Runs(ABC):
 
     def evaluate(self, weights: Weights) -> Evaluated:
         """The query loss and its gradient at `weights`."""
-        tasks = self.chunk.tasks
-        if tasks.query_x is None:
-            raise ValueError("this learner needs tasks with a query set")
         statistics = self.support_statistics(weights)
         with in_mode(self.job.support_norms, training=False):
-            return self._differentiate(weights, (tasks.query_x, tasks.query_y), statistics)
+            return self._differentiate(weights, self.chunk.tasks.queries(), statistics)
 
     def pull_back(self, adapted: Adapted, vector: Weights) -> Weights:
         """Carries a gradient at the adapted weights back through the inner steps to `start`.
@@ -118,7 +115,7 @@ class Runs(ABC):
         """The model's outputs on the query set at `weights`."""
         statistics = self.support_statistics(weights)
         with in_mode(self.job.support_norms, training=False):
-            return self._outputs(weights, self.chunk.tasks.query_x, statistics)[0]
+            return self._outputs(weights, self.chunk.tasks.queries()[0], statistics)[0]
 
     def support_statistics(self, weights: Weights) -> Buffers:
         """The statistics of `job.support_norms` on the whole support set, at `weights`."""

@@ -331,7 +331,7 @@ TRACED_FUNCTIONS = [*_HANDLERS, *_QUESTIONS]
 TRACED_NAMES = {function.__name__ for function in TRACED_FUNCTIONS} | {"T", "mT", *_PROPERTIES}
 
 
-def trace(survey: Survey, x: Tensor, y: Tensor, rows: int, *, serial: int = 0) -> Network:
+def trace(survey: Survey, x: Tensor, y: Tensor, rows: int, serial: int) -> Network:
     """The network that the model and loss compute on `rows` rows of one task of `x` and `y`.
 
     Traces with another `serial` use other placeholders.
@@ -340,13 +340,22 @@ def trace(survey: Survey, x: Tensor, y: Tensor, rows: int, *, serial: int = 0) -
         Unsupported: If they compute anything else.
     """
     tracer = _Tracer(survey.params, x, y, rows, serial)
-    inputs, target = tracer.value, tracer.target
+    _follow(tracer, lambda x, y: survey.loss_fn(survey.model(x), y), _Stage.LOSS)
+    return Network(tuple(tracer.layers), tracer.loss)
+
+
+def trace_model(survey: Survey, x: Tensor, serial: int) -> tuple[tuple[Layer, ...], torch.Size]:
+    """The layers of the model alone, and the shape of its outputs on one task of `x`."""
+    tracer = _Tracer(survey.params, x, x, x.shape[1], serial)
+    _follow(tracer, lambda x, _: survey.model(x), _Stage.ACTIVATIONS)
+    return tuple(tracer.layers), tracer.value.shape
+
+
+def _follow(tracer: _Tracer, function: Callable[[Tensor, Tensor], object], end: _Stage) -> None:
     try:
         with tracer:
-            result = survey.loss_fn(survey.model(inputs), target)
+            result = function(tracer.value, tracer.target)
     except Exception as error:
         raise Unsupported(tracer.refusal or f"tracing raises {error!r}") from None
-    is_complete = result is tracer.value and tracer.stage is _Stage.LOSS and tracer.layers
-    if tracer.refusal or not is_complete:
+    if tracer.refusal or not (result is tracer.value and tracer.stage is end and tracer.layers):
         raise Unsupported(tracer.refusal or "the model and loss are not an MLP with a known loss")
-    return Network(tuple(tracer.layers), tracer.loss)

@@ -41,6 +41,8 @@ class Learner(nn.Module, ABC):
         seed: Selects the inner mini-batches.
     """
 
+    _LEAST_STEPS = 0
+
     def __init__(
         self,
         model: nn.Module,
@@ -93,8 +95,6 @@ class Learner(nn.Module, ABC):
 
         Tasks of different sizes give a list. No state changes.
         """
-        if isinstance(tasks, Tasks) and tasks.query_x is None:
-            raise ValueError("predict needs tasks with a query set")
         return self._runner.predict(self._test_job(inner_steps), tasks, self.engine)
 
     def adapt(self, x: Tree, y: Tree, inner_steps: int | None = None) -> nn.Module:
@@ -154,7 +154,7 @@ class Learner(nn.Module, ABC):
             survey,
             rates=[rate if param.requires_grad else None for param in survey.params],
             points=[survey.params],
-            steps=check_count("inner_steps", self.inner_steps),
+            steps=check_count("inner_steps", self.inner_steps, self._LEAST_STEPS),
             batch_size=None if batch_size is None else check_count("inner_batch_size", batch_size),
             seed=self.seed,
             draw=self._draws,

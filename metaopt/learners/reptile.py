@@ -23,6 +23,8 @@ class Reptile(Learner):
         ...     loss = optimizer.step(learner.closure(tasks))
     """
 
+    _LEAST_STEPS = 1
+
     @staticmethod
     def meta_gradient(runs: Runs) -> tuple[Tensor, Weights]:
         adapted = runs.adapt()

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,18 @@ class LossKind(enum.IntEnum):
     BINARY = 3
 
 
+class Goal(enum.IntEnum):
+    """What is wanted of each inner loop."""
+
+    INNER_GRADIENT = 0
+    """The last support loss, and the mean of the inner gradients."""
+    QUERY_GRADIENT = 1
+    """The query loss, and its gradient at the adapted weights."""
+    META_GRADIENT = 2
+    """The query loss, and its gradient at the start, through the inner steps."""
+    QUERY_OUTPUTS = 3
+
+
 class Layer(NamedTuple):
     """A linear map and its activation. `weight` and `bias` index a point's tensors."""
 
@@ -56,6 +68,10 @@ class Loss(NamedTuple):
 class Network(NamedTuple):
     layers: tuple[Layer, ...]
     loss: Loss
+    goal: Goal = Goal.INNER_GRADIENT
+    query_loss_scale: float = 1.0
+    output_shape: tuple[int, ...] = ()
+    """Of the model's outputs on one task's queries."""
 
 
 class FusedMlp:
@@ -92,8 +108,8 @@ class FusedMlp:
     def adapt(
         self,
         points: Sequence[Sequence[Tensor]],
-        x: Tensor,
-        y: Tensor,
+        support: tuple[Tensor, Tensor],
+        query: tuple[Tensor | None, Tensor | None],
         *,
         positions: Tensor | None,
         steps: int,
@@ -106,37 +122,45 @@ class FusedMlp:
         """Takes `steps` SGD steps on every task from every point.
 
         Returns:
-            The first point's loss at the last step, and the mean inner gradient of each tensor of
-            each point. All are multiplied by `share`, and summed over the tasks unless `per_task`.
+            The first point's loss, and the gradient of each tensor of each point. All are
+            multiplied by `share`, and summed over the tasks unless `per_task`. For
+            `Goal.QUERY_OUTPUTS`, the outputs and no gradients.
         """
-        kind, is_mean, loss_scale, ignore_index = self.network.loss
-        losses, flat, fault = _mlp_adapt(
+        _, (kind, is_mean, loss_scale, ignore_index), goal, query_scale, _ = self.network
+        values, flat, fault = _mlp_adapt(
             [point[index] for point in points for index in self.tensors],
-            *(self._codes, self._constants, x, y, positions),
-            *(int(kind), is_mean, loss_scale, ignore_index),
+            *(self._codes, self._constants, *support, *query, positions, int(goal)),
+            *(int(kind), is_mean, loss_scale, ignore_index, query_scale),
             *(steps, batch_rows, seed, draw, per_task, share),
         )
         if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and _faults.has_fault(fault):
-            when = "" if x.is_cpu else " in this or an earlier step, whose gradient was made NaN"
+            when = (
+                "" if fault.is_cpu else " in this or an earlier step, whose gradient was made NaN"
+            )
             if kind is LossKind.BINARY:
                 raise ValueError(f"a binary cross-entropy target is not between 0 and 1{when}")
             classes = self.network.layers[-1].outputs
             raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
+        if goal is Goal.QUERY_OUTPUTS:
+            return values.view(-1, *self.network.output_shape), []
         remaining = iter(flat)
         gradients: list[list[Tensor | None]] = [[None] * len(point) for point in points]
         for gradient in gradients:
             for index in self.adapting:
                 gradient[index] = next(remaining)
-        return losses, gradients
+        return values, gradients
 
 
 @torch.library.register_fake("metaopt::mlp_adapt")
 def _(
-    starts: list[Tensor], codes: list[int], constants: list[float], x: Tensor, *options: object
+    starts: list[Tensor], codes: list[int], constants: list[float], x: Tensor, *options: Any
 ) -> tuple[Tensor, list[Tensor], Tensor]:
-    *_, per_task, _ = options
+    _, query_x, _, _, goal, *_, per_task, _ = options
+    fault = x.new_empty((), dtype=torch.int32)
     roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
     losses = x.new_empty(x.shape[:1] if per_task else (), dtype=compute_dtype(starts[0].dtype))
+    if goal == Goal.QUERY_OUTPUTS:
+        return losses.new_empty(*query_x.shape[:2], codes[-5]), [], fault
     adapting = [start for start, role in zip(starts, cycle(roles)) if role == _ADAPTING]
     gradients = [losses.new_empty(*losses.shape, *start.shape) for start in adapting]
-    return losses, gradients, x.new_empty((), dtype=torch.int32)
+    return losses, gradients, fault

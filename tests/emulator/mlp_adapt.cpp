@@ -15,7 +15,7 @@ struct Case {
 };
 
 template <class T, class AnyDevice>
-Results adapt(AnyDevice& device, const Case& c) {
+Results adapt(AnyDevice& device, const Case& c, Goal goal) {
   constexpr int kPoints = 2, kTasks = 3, kSteps = 2;
   constexpr DType kDType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
   const int depth = c.widths.size() - 1;
@@ -49,10 +49,16 @@ Results adapt(AnyDevice& device, const Case& c) {
   const Source y = c.loss == LossKind::kCrossEntropy ? Source{labels.data(), DType::kInt64}
                                                      : Source{targets.data(), kDType};
 
-  const MlpLayout layout = lay_out<AnyDevice>(layers, c.batch_rows, sizeof(T));
-  const int64_t groups = group_count(device.concurrency(), kPoints, kTasks);
-  const int64_t slots = c.per_task ? kTasks : groups;
-  std::vector<T> losses(slots, NAN);
+  const bool predicts = goal == Goal::kQueryOutputs, per_task = c.per_task || predicts;
+  const Examples support{{x.data(), kDType}, y, c.rows};
+  const Examples query{support.x, predicts ? Source{} : y, c.rows};
+  const InnerLoop loop{goal, {c.loss, true, 1, -100}, 0.5, kSteps, c.batch_rows, 7};
+  const int rows = goal == Goal::kInnerGradient ? c.batch_rows : c.rows;
+  const MlpLayout layout = lay_out<AnyDevice>(layers, rows, loop.differentiated_steps(), sizeof(T));
+  const int points = predicts ? 1 : kPoints;
+  const int64_t groups = group_count(device.concurrency(), points, kTasks);
+  const int64_t slots = per_task ? kTasks : groups;
+  std::vector<T> losses(slots * (predicts ? c.rows * c.widths.back() : 1), NAN);
   std::vector<std::vector<T>> gradients;
   std::vector<T*> destinations;
   for (const auto& tensor : tensors) {
@@ -60,10 +66,9 @@ Results adapt(AnyDevice& device, const Case& c) {
   }
   int32_t fault = 0;
   device.launch(MlpAdapt<T>{layout, layers.data(), depth, starts.data(),
-                            SupportSets{{x.data(), kDType}, y, nullptr, kTasks, c.rows},
-                            Loss{c.loss, true, 1, -100}, kSteps, 7, groups, c.per_task, 1,
+                            TaskData{support, query, nullptr, kTasks}, loop, groups, per_task, 1,
                             losses.data(), destinations.data(), &fault},
-                kPoints * groups, layout.size * sizeof(T));
+                points * groups, layout.size * sizeof(T));
   require(fault == c.has_bad_label, "the fault flag");
 
   std::vector<SumGroups::Entry> sums;
@@ -89,15 +94,20 @@ int main() {
       {{4, 9, 3}, Activation::kLeakyRelu, LossKind::kSquaredError, 5, 2, false, true, false},
       {{4, 9, 3}, Activation::kGeluTanh, LossKind::kSquaredError, 5, 5, true, false, true},
   };
-  for (const Case& c : cases) {
-    require_agreement("float64", 1e-12, [&](auto& device) { return adapt<double>(device, c); });
-  }
-  for (const Case& c : {cases[0], cases[2], cases[3]}) {
-    require_agreement("float32", 1e-4, [&](auto& device) { return adapt<float>(device, c); });
+  for (Goal goal :
+       {Goal::kInnerGradient, Goal::kQueryGradient, Goal::kMetaGradient, Goal::kQueryOutputs}) {
+    const bool is_thorough = goal == Goal::kInnerGradient || goal == Goal::kMetaGradient;
+    for (size_t i = 0; i < (is_thorough ? std::size(cases) : 1); ++i) {
+      require_agreement("float64", 1e-12,
+                        [&](auto& device) { return adapt<double>(device, cases[i], goal); });
+    }
+    require_agreement("float32", 1e-4,
+                      [&](auto& device) { return adapt<float>(device, cases[3], goal); });
   }
 
   Case spoiled = cases[1];
   spoiled.has_bad_label = true;
   Device device;
-  require(std::isnan(adapt<float>(device, spoiled).front()), "a bad label blocks the update");
+  require(std::isnan(adapt<float>(device, spoiled, Goal::kInnerGradient).front()),
+          "a bad label blocks the update");
 }

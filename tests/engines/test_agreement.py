@@ -88,6 +88,57 @@ def test_general_engines(seed, engine, kernel_device):
     check_meta_steps(seed, engine, kernel_device)
 
 
+def check_query_learner(seed, engine, device, first_order):
+    model, loss_fn, draw_tasks, steps, batch_size = random_problem(seed, device)
+    params = list(model.parameters())
+    for param in random.Random(seed).sample(params, k=seed % 3 * len(params) // 3):
+        param.requires_grad_(False)
+    steps = 0 if seed == 5 else steps
+    reference = oracles.Storm(model, partial(torch.optim.SGD, lr=0.1), gamma=0.4)
+    method = metaopt.FOMAML if first_order else metaopt.MAML
+    learner = method(model, loss_fn, 0.05, steps, batch_size, engine=engine)
+    optimizer = metaopt.optim.STORM(learner.parameters(), 0.1, 0.4)
+    oracle = partial(oracles.maml, reference.model, loss_fn, inner_lr=0.05, first_order=first_order)
+
+    def by_task(tasks, draw, start):
+        queries = zip(tasks.query_x, tasks.query_y, strict=True)
+        return list(
+            map(partial(oracle, start), batches_of(tasks, steps, batch_size, draw), queries)
+        )
+
+    for draw in range(3):
+        support, query = draw_tasks(), draw_tasks().map(lambda t: t[:, : 1 + seed])
+        tasks = metaopt.Tasks(
+            support.support_x, support.support_y, query.support_x, query.support_y
+        )
+        expected = reference.step(lambda w, t=tasks, d=draw: oracles.mean_of(by_task(t, d, w)))
+        assert_equal(optimizer.step(learner.closure(tasks)), expected, 1e-9)
+    assert_same_model(model, reference.model)
+
+    weights = torch.randn(len(tasks), device=device, dtype=torch.float64)
+    model.zero_grad()
+    learner(tasks).backward(weights)
+    results = by_task(tasks, 3, oracles.weights_of(model))
+    for name, gradient in gradients_of(model).items():
+        expected = sum(w * g[name] for w, (_, g) in zip(weights, results, strict=True))
+        assert_equal(gradient, expected, 1e-9)
+    loop = method(model, loss_fn, 0.05, steps, batch_size, engine="loop")
+    assert_equal(learner.predict(tasks), loop.predict(tasks), 1e-9)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(1, marks=pytest.mark.sanitize), 0, *range(2, 28)])
+@pytest.mark.parametrize("first_order", [False, True])
+def test_fused_query_learners(seed, first_order, kernel_device):
+    check_query_learner(seed, "fused", kernel_device, first_order)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("first_order", [False, True])
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_general_query_learners(seed, first_order, engine, device):
+    check_query_learner(seed, engine, device, first_order)
+
+
 @pytest.mark.parametrize("seed", range(28))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_kernel_computes_lower_precisions_in_float32(seed, dtype, kernel_device):

@@ -331,6 +331,17 @@ def test_no_engine_broadcasts_targets(engine):
     check_against_plain_training(squeezing, tasks, "fused" if engine == "auto" else engine)
 
 
+def test_queries_are_traced_on_their_own():
+    model, tasks = Net(lambda m, x: plain(m, x) if len(x) == 6 else m.b(m.a(x))), random_tasks()
+    assert "other layers" in metaopt.MAML(model, F.mse_loss).explain(tasks)
+    model = nn.Sequential(small_mlp(), nn.Flatten(0))
+    fused, loop = (
+        metaopt.MAML(model, lambda out, y: (out - y.flatten()).square().sum() / len(y), engine=name)
+        for name in ("fused", "loop")
+    )
+    assert_equal((fused(tasks), fused.predict(tasks)), (loop(tasks), loop.predict(tasks)), 1e-12)
+
+
 def test_explain_gives_the_reasons():
     model = metaopt.models.conv4(1, 4, 2, image_size=16)
     tasks = metaopt.Tasks(torch.randn(4, 3, 1, 16, 16), torch.randint(2, (4, 3)))

@@ -1,4 +1,4 @@
-"""What every learner offers, shown on Reptile and on a second-order learner that a user writes."""
+"""What every learner offers, and second order on models that resist it."""
 
 import copy
 import io
@@ -23,13 +23,6 @@ from tests.helpers import (
     small_mlp,
     step_with_closure,
 )
-
-
-class SecondOrder(metaopt.Learner):
-    def meta_gradient(self, runs):
-        adapted = runs.adapt(keep_path=True)
-        loss, gradient = runs.evaluate(adapted.weights)
-        return loss, runs.pull_back(adapted, gradient)
 
 
 class Sequence(nn.Module):
@@ -66,14 +59,17 @@ def fitted(model, x, y, steps, lr=0.1):
         (lambda: Sequence("attention"), "auto"),
     ],
 )
-def test_the_primitives_give_mamls_gradient(make_model, engine, device):
+def test_mamls_gradient_on_general_models(make_model, engine, device):
     model, tasks = make_model().to(device, torch.float64), random_tasks(device)
     sets = zip(tasks.support_x, tasks.support_y, tasks.query_x, tasks.query_y, strict=True)
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), torch.backends.cudnn.flags(False):
         expected = oracles.mean_of(
-            oracles.maml(copy.deepcopy(model), F.mse_loss, s[:2], s[2:], 0.1, 3) for s in sets
+            oracles.maml(
+                copy.deepcopy(model), F.mse_loss, oracles.weights_of(model), [s[:2]] * 3, s[2:], 0.1
+            )
+            for s in sets
         )
-    loss = SecondOrder(model, F.mse_loss, 0.1, 3, engine=engine).closure(tasks)()
+    loss = metaopt.MAML(model, F.mse_loss, 0.1, 3, engine=engine).closure(tasks)()
     assert_equal((loss, gradients_of(model)), expected, 1e-9)
 
 
@@ -85,7 +81,7 @@ def test_pulling_back_replays_dropout_and_mini_batches(engine, device):
     def loss(shift):
         torch.manual_seed(3)
         weight.data[0, 0] += shift
-        value = SecondOrder(model, F.mse_loss, 0.1, 3, 2, engine=engine).closure(tasks)()
+        value = metaopt.MAML(model, F.mse_loss, 0.1, 3, 2, engine=engine).closure(tasks)()
         weight.data[0, 0] -= shift
         return value
 
@@ -238,6 +234,21 @@ class TestBatchNorm:
         metaopt.Reptile(model, F.mse_loss, engine=engine)(random_tasks(device, count=7))
         assert_equal(model.constants, constants)
         assert model[1].running_mean.any()
+
+
+def test_a_users_own_rule_runs_on_a_general_engine():
+    class Halved(metaopt.Learner):
+        def meta_gradient(self, runs):
+            loss, gradient = runs.evaluate(runs.adapt().weights)
+            return loss, [g / 2 for g in gradient]
+
+    model, tasks = small_mlp(), random_tasks()
+    metaopt.FOMAML(model, F.mse_loss).closure(tasks)()
+    expected = {name: g / 2 for name, g in gradients_of(model).items()}
+    learner = Halved(model, F.mse_loss)
+    learner.closure(tasks)()
+    assert_equal(gradients_of(model), expected, 1e-12)
+    assert "does not know this learner's rule" in learner.explain(tasks)
 
 
 def test_conv4_gives_the_same_on_both_general_engines(device):

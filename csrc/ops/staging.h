@@ -1,0 +1,61 @@
+// The inputs and results of a kernel that works task by task.
+#pragma once
+
+#include "core/sum_groups.h"
+#include "ops/checks.h"
+
+namespace metaopt::ops {
+
+// Keeps contiguous versions of the inputs alive while kernels read them.
+class Sources {
+ public:
+  explicit Sources(const Tensor& resident) : resident_(resident) {}
+
+  Source add(const Tensor& tensor, const char* name) {
+    check_device(tensor, resident_, name);
+    const DType dtype =
+        tensor.scalar_type() == ScalarType::Long ? DType::kInt64 : floating_dtype(tensor, name);
+    if (tensor.is_contiguous()) return {tensor.const_data_ptr(), dtype};
+    copies_.push_back(torch::stable::contiguous(tensor));
+    return {copies_.back().const_data_ptr(), dtype};
+  }
+
+ private:
+  const Tensor& resident_;
+  Tensors copies_;
+};
+
+// Tensors that a kernel fills one slot at a time. The slots become the first dimension if they are
+// to be kept, and are otherwise added up.
+class Results {
+ public:
+  Results(const Tensor& resident, ScalarType dtype, int64_t slots, bool keeps_slots)
+      : resident_(resident), dtype_(dtype), slots_(slots), keeps_slots_(keeps_slots) {}
+
+  // Returns where the kernel should write.
+  void* add(std::vector<int64_t> shape) {
+    if (keeps_slots_) shape.insert(shape.begin(), slots_);
+    const Tensor& result = tensors_.emplace_back(allocate(resident_, shape, dtype_));
+    if (keeps_slots_ || slots_ == 1) return result.mutable_data_ptr();
+    const int64_t size = result.numel();
+    void* slots = scratch_.emplace_back(allocate(resident_, {slots_, size}, dtype_)).data_ptr();
+    sums_.push_back({{size, floating_dtype(result, "results"), 0}, result.data_ptr(), slots});
+    return slots;
+  }
+
+  template <class Device>
+  const Tensors& finish(Device& device) {
+    if (!sums_.empty()) apply_rule(device, SumGroups{slots_}, sums_);
+    return tensors_;
+  }
+
+ private:
+  const Tensor& resident_;
+  ScalarType dtype_;
+  int64_t slots_;
+  bool keeps_slots_;
+  Tensors tensors_, scratch_;
+  std::vector<SumGroups::Entry> sums_;
+};
+
+}  // namespace metaopt::ops

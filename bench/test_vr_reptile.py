@@ -2,64 +2,16 @@
 
 import copy
 from functools import partial
-from itertools import pairwise
-from typing import NamedTuple
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 import metaopt
 from bench.reptile_peers import TaskLoop, Vmap
 from bench.timing import completed, peak_flops, record, seconds
+from bench.workloads import WORKLOADS, OwnModule
 
 OPTIONS = {"lr": 1e-4, "inner_lr": 0.01, "steps": 5, "gamma": 0.5}
-
-
-class Workload(NamedTuple):
-    widths: tuple
-    activation: type
-    loss_fn: object
-    tasks: int
-    rows: int
-
-    def build(self, device):
-        model = metaopt.models.mlp(self.widths, self.activation).to(device)
-        x = torch.randn(self.tasks, self.rows, self.widths[0], device=device)
-        if self.loss_fn is F.cross_entropy:
-            return model, x, torch.randint(self.widths[-1], x.shape[:2], device=device)
-        return model, x, torch.rand(*x.shape[:2], self.widths[-1], device=device)
-
-    def flops(self):
-        """Three products a layer, less the first layer's product for its input's gradient."""
-        sizes = [inputs * outputs for inputs, outputs in pairwise(self.widths)]
-        return 2 * (3 * sum(sizes) - sizes[0]) * self.rows * OPTIONS["steps"] * self.tasks * 2
-
-
-WORKLOADS = {
-    "sine": Workload((1, 40, 40, 1), nn.ReLU, F.mse_loss, 25, 10),
-    "head": Workload((640, 5), nn.ReLU, F.cross_entropy, 32, 25),
-    "deep": Workload((8, 24, 24, 24, 24, 3), nn.Tanh, F.mse_loss, 16, 20),
-    "classifier": Workload((50, 100, 10), nn.GELU, F.cross_entropy, 12, 30),
-    "binary": Workload((13, 64, 32, 1), nn.SiLU, F.binary_cross_entropy_with_logits, 64, 8),
-    "wide": Workload((768, 512, 512, 5), nn.ReLU, F.cross_entropy, 16, 5),
-}
-
-
-class OwnModule(nn.Module):
-    """The same network as a user's own class, which has to be traced."""
-
-    def __init__(self, sequential):
-        super().__init__()
-        self.layers = nn.ModuleList(sequential[::2])
-        self.activation = sequential[1] if len(sequential) > 1 else None
-
-    def forward(self, x):
-        *hidden, head = self.layers
-        for layer in hidden:
-            x = self.activation(layer(x))
-        return head(x)
 
 
 class Ours:
@@ -97,7 +49,7 @@ IMPLEMENTATIONS = {
 @pytest.mark.parametrize("group", WORKLOADS)
 def test_step(benchmark, group, name, device):
     workload = WORKLOADS[group]
-    floor = workload.flops() / peak_flops(device)
+    floor = 2 * OPTIONS["steps"] * workload.flops(3, 2) / peak_flops(device)
     model, x, y = workload.build(device)
     start = [p.detach().clone() for p in model.parameters()]
     reference = TaskLoop(copy.deepcopy(model).double(), workload.loss_fn, **OPTIONS)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds for this machine's GPU, then runs the CUDA tests, compute-sanitizer and the benchmarks.
-# Everything after the build is bounded in time, and runs even if an earlier part fails.
+# The parts' time limits add up to under ten minutes, and a failed test does not stop the rest.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -11,7 +11,7 @@ export PYTHONPATH=$PWD PYTHONUNBUFFERED=1
 capability='import torch; print("%d%d" % torch.cuda.get_device_capability())'
 CUDAARCHS=$("$python" -c "$capability") || { echo "gpu-check needs a GPU and a CUDA torch"; exit 1; }
 export CUDAARCHS
-"$python" setup.py --quiet build_ext --inplace >"$logs/build.log" 2>&1 || { tail -n 40 "$logs/build.log"; exit 1; }
+timeout 180 "$python" setup.py --quiet build_ext --inplace >"$logs/build.log" 2>&1 || { tail -n 40 "$logs/build.log"; exit 1; }
 
 # check NAME SECONDS COMMAND...
 check() {
@@ -28,11 +28,11 @@ check() {
 
 pytest=("$python" -m pytest -q -p no:cacheprovider)
 jobs=()
-check tests 200 "${pytest[@]}" -m cuda tests &
+check tests 170 "${pytest[@]}" -m cuda tests &
 jobs+=($!)
 # Without torch's caching allocator, every tensor is an allocation that the sanitizer can bound.
 for tool in memcheck racecheck initcheck; do
-  check "$tool" 200 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+  check "$tool" 170 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
     compute-sanitizer --tool "$tool" --error-exitcode 1 \
     $([ "$tool" = initcheck ] || echo --kernel-name kns=metaopt) \
     "${pytest[@]}" -m "cuda and sanitize" tests &
@@ -41,6 +41,6 @@ done
 status=0
 for job in "${jobs[@]}"; do wait "$job" || status=1; done
 
-check benchmarks 300 "${pytest[@]}" bench --device cuda -W ignore --benchmark-quiet || status=1
+check benchmarks 240 "${pytest[@]}" bench --device cuda -W ignore --benchmark-quiet || status=1
 grep -E '^(\||=.*quartile)' "$logs/benchmarks.log"
 exit $status

@@ -15,11 +15,17 @@ def loss_at(model, loss_fn, weights, x, y):
     return loss_fn(functional_call(model, (weights, buffers), (x,)), y)
 
 
+def gradient_of(loss, weights, create_graph=False):
+    gradient = torch.autograd.grad(
+        loss, list(weights.values()), create_graph=create_graph, materialize_grads=True
+    )
+    return dict(zip(weights, gradient, strict=True))
+
+
 def gradient_at(model, loss_fn, weights, x, y):
     leaves = {name: w.detach().requires_grad_() for name, w in weights.items()}
     loss = loss_at(model, loss_fn, leaves, x, y)
-    gradient = torch.autograd.grad(loss, leaves, allow_unused=True, materialize_grads=True)
-    return loss.detach(), dict(gradient)
+    return loss.detach(), gradient_of(loss, leaves)
 
 
 def reptile(model, loss_fn, start, batches, inner_lr):
@@ -36,13 +42,10 @@ def maml(model, loss_fn, start, batches, query, inner_lr, first_order=False):
     weights = start = {name: w.detach().requires_grad_() for name, w in start.items()}
     for x, y in batches:
         loss = loss_at(model, loss_fn, weights, x, y)
-        gradient = torch.autograd.grad(
-            loss, weights, create_graph=not first_order, allow_unused=True, materialize_grads=True
-        )
+        gradient = gradient_of(loss, weights, create_graph=not first_order)
         weights = {name: w - inner_lr * gradient[name] for name, w in weights.items()}
     loss = loss_at(model, loss_fn, weights, *query)
-    gradient = torch.autograd.grad(loss, start, allow_unused=True, materialize_grads=True)
-    return loss.detach(), dict(gradient)
+    return loss.detach(), gradient_of(loss, start)
 
 
 def mean_of(results):
@@ -60,11 +63,11 @@ class Storm:
         self.gamma = gamma
         self.previous = self.estimate = None
 
-    def step(self, gradient_of):
+    def step(self, evaluate):
         weights = weights_of(self.model)
-        loss, estimate = gradient_of(weights)
+        loss, estimate = evaluate(weights)
         if self.previous is not None:
-            _, old = gradient_of(self.previous)
+            _, old = evaluate(self.previous)
             keep = 1 - self.gamma
             estimate = {k: g + keep * (self.estimate[k] - old[k]) for k, g in estimate.items()}
         self.previous, self.estimate = weights, estimate

@@ -10,6 +10,7 @@ from metaopt._trees import Tree, index_tensors, replace_tensors, tensors_in
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.runs import Buffers, Runs
+from metaopt.engines.vmap_repairs import VmapRepairs
 
 
 class BatchedRuns(Runs):
@@ -57,7 +58,9 @@ class BatchedRuns(Runs):
             try:
                 for registry, name, original in self._places:
                     registry[name] = substitutes[original]  # type: ignore[assignment]
-                structure.append(function(*replace_tensors(data, tensors)))
+                arguments = replace_tensors(data, tensors)
+                with VmapRepairs():
+                    structure.append(function(*arguments))
                 return tensors_in(structure[0]), tensors_in([slot.read() for slot in self._slots])
             finally:
                 for registry, name, original in self._places:

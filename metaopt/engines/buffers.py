@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch._compile import _disable_dynamo
+from torch.nn.modules.module import _global_forward_pre_hooks
 
 
 class BufferSlot(NamedTuple):
@@ -19,10 +19,20 @@ class BufferSlot(NamedTuple):
     buffer: Tensor
 
     def read(self) -> Tensor | None:
-        return self.owner._buffers[self.name]
+        return self.owner._buffers.get(self.name)
 
     def write(self, value: Tensor) -> None:
         self.owner._buffers[self.name] = value
+
+    def is_rebuilt(self, held: Tensor, shape: torch.Size) -> bool:
+        """Whether a pass has resized or rebuilt what the slot `held`, as a cache does.
+
+        That change must stay, because the module's other attributes go with it.
+        """
+        now = self.read()
+        if now is None or now.shape != shape:
+            return True
+        return now is not held and self.name in self.owner._non_persistent_buffers_set
 
 
 def buffer_slots(modules: Iterable[nn.Module]) -> list[BufferSlot]:
@@ -87,6 +97,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+_guarded: set[int] = set()  # the ids of modules, in a form that compiled code can read
 
 
 class BufferGuard:
@@ -99,52 +110,69 @@ class BufferGuard:
     def __init__(self) -> None:
         self._seen: set[nn.Module] = set()
         self._saved: list[tuple[BufferSlot, Tensor]] = []
-        self._hook: RemovableHandle | None = None
 
     def __enter__(self) -> "BufferGuard":
         _thread.guards.append(self)
-        self._attach()
+        _set_hook(True)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._detach()
         _thread.guards.remove(self)
+        _set_hook(has_guards())
+        _guarded.difference_update(map(id, self._seen))
         if error_type is not None:
             self.restore()
 
+    def save(self, module: nn.Module) -> None:
+        if module not in self._seen:
+            unseen = [each for each in module.modules() if each not in self._seen]
+            self._seen.update(unseen)
+            _guarded.update(map(id, unseen))
+            self._saved += [(slot, slot.buffer.detach().clone()) for slot in buffer_slots(unseen)]
+
     def restore(self) -> None:
-        for slot, value in self._saved:
+        for slot, before, _ in self._changes():
             slot.write(slot.buffer)
-            slot.buffer.data.copy_(value)
+            slot.buffer.data.copy_(before)
 
     def restore_if(self, flag: Tensor | None) -> None:
         """Restores the values if `flag` is set, without reading it on the host."""
-        if flag is None:
-            return
-        for slot, before in self._saved:
-            if (after := slot.read()) is not None and after.shape == before.shape:
+        if flag is not None:
+            for _, before, after in self._changes():
                 after.data.copy_(torch.where(flag.to(after.device) != 0, before, after))
 
     def collect(self, changes: BufferChanges) -> None:
         """Adds what has happened to the buffers since they were saved to `changes`."""
-        for slot, before in {slot.buffer: (slot, value) for slot, value in self._saved}.values():
-            if (after := slot.read()) is not None:
-                changes.add(slot.buffer, before, after[None], weight=1)
+        distinct = {slot.buffer: (before, after) for slot, before, after in self._changes()}
+        for buffer, (before, after) in distinct.items():
+            changes.add(buffer, before, after[None], weight=1)
 
-    def _attach(self) -> None:
-        self._hook = register_module_forward_pre_hook(self._save)
+    def _changes(self) -> Iterator[tuple[BufferSlot, Tensor, Tensor]]:
+        for slot, before in self._saved:
+            after = slot.read()
+            if after is not None and not slot.is_rebuilt(slot.buffer, before.shape):
+                yield slot, before, after
 
-    def _detach(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
 
-    def _save(self, module: nn.Module, _: object) -> None:
-        # A compiled graph would bake the saving in; the module that wraps it has been seen already.
-        if torch.compiler.is_compiling() or module in self._seen or self not in _thread.guards:
-            return
-        unseen = [each for each in module.modules() if each not in self._seen]
-        self._seen.update(unseen)
-        self._saved += [(slot, slot.buffer.detach().clone()) for slot in buffer_slots(unseen)]
+@_disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
+def _save(module: nn.Module) -> None:
+    for guard in _thread.guards:
+        guard.save(module)
+
+
+def _before_forward(module: nn.Module, _: object) -> None:
+    # Saving breaks a compiled graph, so there it is left to modules that have unsaved buffers.
+    if not torch.compiler.is_compiling() or (module._buffers and id(module) not in _guarded):
+        _save(module)
+
+
+def _set_hook(is_on: bool) -> None:
+    # torch.compile guards on a hook's key, and registering would give it a new one at every step.
+    key = -threading.get_ident()
+    if is_on:
+        _global_forward_pre_hooks[key] = _before_forward
+    else:
+        _global_forward_pre_hooks.pop(key, None)
 
 
 def has_guards() -> bool:
@@ -154,10 +182,8 @@ def has_guards() -> bool:
 @contextmanager
 def guards_paused() -> Iterator[None]:
     """For the engines, which work on copies of the buffers and treat any hook as an obstacle."""
-    for guard in _thread.guards:
-        guard._detach()
+    _set_hook(False)
     try:
         yield
     finally:
-        for guard in _thread.guards:
-            guard._attach()
+        _set_hook(has_guards())

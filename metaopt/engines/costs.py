@@ -18,7 +18,7 @@ from metaopt.ops.mlp import FusedMlp, Goal
 _MOST_TASKS = 100
 _CHUNK_BYTES = {"cpu": 64 << 20}
 _ACCELERATOR_CHUNK_BYTES = 1 << 30
-_CPU_BATCHING_BYTES = 2 << 20
+_CPU_BATCHING_BYTES = 4 << 20
 _SHARED_MEMORY_BYTES = 200 << 10
 _ONE_THREAD_MULTIPLICATIONS = 1 << 24
 
@@ -40,8 +40,11 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
         return tensor.detach()
 
     run = SingleRun(replace(job, steps=1), next(iter(chunk.split(1))))
-    with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
-        run.adapt()
+    try:
+        with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
+            run.adapt()
+    except Exception as error:
+        raise Unsupported(f"measuring its memory raises {error!r}") from error
     buffers = sum(buffer.nbytes for m in job.survey.modules for buffer in m.buffers(recurse=False))
     # The weights, their gradient and its running total.
     return Footprint(3 * sum(w.nbytes for w in run.start) + buffers, sum(saved.values()))
@@ -57,7 +60,7 @@ def chunk_size(job: Job, chunk: Chunk, footprint: Footprint) -> int:
 
 
 def check_batching_pays(job: Job, chunk: Chunk) -> None:
-    if len(chunk.tasks) * len(job.points) < 3:
+    if len(chunk.tasks) * len(job.points) < 4:
         raise Unsupported("there are too few tasks to repay vmap's overhead")
     is_convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in job.survey.modules)
     if chunk.tasks.device.type == "cpu" and is_convolutional:

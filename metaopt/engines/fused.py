@@ -51,11 +51,12 @@ class FusedEngine:
 
     def _trace(self, job: Job, goal: Goal, data: tuple[Tensor, ...], rows: int) -> FusedMlp:
         survey = job.survey
-        key = _recognise(survey, goal, data, rows, serial=0), tuple(job.rates)
-        if (plan := self._by_network.get(key)) is None:
-            with expecting_purity(survey, data[0].device):
-                if _recognise(survey, goal, data, rows, serial=1 << 20) != key[0]:
-                    raise Unsupported("the model or loss changes from call to call")
+        with expecting_purity(survey, data[0].device):
+            key = _recognise(survey, goal, data, rows), tuple(job.rates)
+            plan = self._by_network.get(key)
+            if plan is None and _recognise(survey, goal, data, rows) != key[0]:
+                raise Unsupported("the model or loss changes from call to call")
+        if plan is None:
             plan = FusedMlp(*key)
             if not plan.adapting:
                 raise Unsupported("the loss depends on no parameter that adapts")
@@ -72,20 +73,18 @@ def _data(goal: Goal, tasks: Tasks) -> tuple[Tensor, ...]:
     return data[:3] if goal is Goal.QUERY_OUTPUTS else data
 
 
-def _recognise(
-    survey: Survey, goal: Goal, data: tuple[Tensor, ...], rows: int, serial: int
-) -> Network:
+def _recognise(survey: Survey, goal: Goal, data: tuple[Tensor, ...], rows: int) -> Network:
     for tensor in data:
         if tensor.dtype not in _DTYPES:
             raise Unsupported(f"the data have dtype {tensor.dtype}")
-    network = trace(survey, data[0], data[1], rows, serial)
+    network = trace(survey, data[0], data[1], rows)
     if goal is Goal.INNER_GRADIENT:
         return network
     if goal is Goal.QUERY_OUTPUTS:
-        layers, shape = trace_model(survey, data[2], serial)
+        layers, shape = trace_model(survey, data[2])
         network = network._replace(goal=goal, output_shape=tuple(shape))
     else:
-        layers, loss = trace(survey, data[2], data[3], data[2].shape[1], serial)[:2]
+        layers, loss = trace(survey, data[2], data[3], data[2].shape[1])[:2]
         if loss._replace(scale=network.loss.scale) != network.loss:
             raise Unsupported("the queries have another loss than the support set")
         network = network._replace(goal=goal, query_loss_scale=loss.scale)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from metaopt._trees import Tree, index_tensors
+from metaopt.engines.buffers import BufferSlot, buffer_slots
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Weights
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Buffers, Runs
@@ -28,27 +29,29 @@ class SingleRun(Runs):
         params = self.job.survey.params
         values = dict(enumerate(self._point)) | dict(zip(self._adapting, weights, strict=True))
         originals = [param.data for param in params]
-        copies = {
-            slot.buffer: buffers.get(slot.buffer, slot.buffer).clone() for slot in self._slots
-        }
+        self._slots = buffer_slots(self.job.survey.modules)
+        self._copies = {b: buffers.get(b, b).clone() for _, _, b in self._slots}
         try:
             for index, value in values.items():
                 params[index].data = value
             for slot in self._slots:
-                slot.write(copies[slot.buffer])
+                slot.write(self._copies[slot.buffer])
             torch.clear_autocast_cache()
             yield [params[index] for index in self._adapting]
         finally:
             for param, original in zip(params, originals, strict=True):
                 param.data = original
-            for slot in self._slots:
+            for slot in self._kept_slots():
                 slot.write(slot.buffer)
             torch.clear_autocast_cache()
 
     def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
         result = function(*(index_tensors(tree, 0) for tree in data))
-        values = {slot.buffer: slot.read() for slot in self._slots}
+        values = {slot.buffer: slot.read() for slot in self._kept_slots()}
         return result, {buffer: value for buffer, value in values.items() if value is not None}
+
+    def _kept_slots(self) -> list[BufferSlot]:
+        return [s for s in self._slots if not s.is_rebuilt(self._copies[s.buffer], s.buffer.shape)]
 
 
 def outcomes(job: Job, method: Method, chunk: Chunk) -> Iterator[tuple[Chunk, Outcome]]:

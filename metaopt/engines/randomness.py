@@ -33,13 +33,19 @@ class RandomState:
     def has_host_drawn(self) -> bool:
         """Whether Python's or NumPy's generator has moved. vmap cannot vary their draws."""
         now = np.random.get_state()  # noqa: NPY002
-        return random.getstate() != self._python or not all(map(np.array_equal, now, self._numpy))
+        return random.getstate() != self._python or not all(map(_same, now, self._numpy))
+
+
+def _same(a: object, b: object) -> bool:
+    return bool((a == b).all()) if isinstance(a, np.ndarray) else a == b
 
 
 @contextmanager
 def rehearsal(device: torch.device) -> Iterator[None]:
     """A pass whose random draws the next one repeats. Learners advance no state during it."""
     state = RandomState(device)
+    if device.type == "cuda":
+        state.restore()  # this reseeds cuDNN's dropout, as it will for the pass that follows
     token = _is_rehearsal.set(True)
     try:
         yield

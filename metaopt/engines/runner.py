@@ -41,7 +41,13 @@ class Runner:
 
     def run(self, job: Job, method: Method, tasks: Tasks, engine: EngineName) -> Outcome:
         """Every task's loss and the meta-gradients. The model is left as it was."""
+        is_differentiated = torch.is_grad_enabled()
         with _environment(job, tasks, engine):
+            if is_differentiated and any(x.requires_grad for x in tensors_in(tasks.support_x)):
+                raise ValueError(
+                    "the tasks' inputs require gradients, but none would reach what made them: "
+                    "make that a part of the model, or detach them"
+                )
             # The common case goes without the generators below.
             if not tasks.is_ragged and (plan := self._fused_plan(job, method, tasks, engine)):
                 return fused.outcome(plan, job, Chunk(tasks, None, len(tasks)))
@@ -188,13 +194,20 @@ def _environment(job: Job, tasks: Tasks, engine: str) -> AbstractContextManager[
                 f"the tasks are on device {tasks.device}, but the model has a parameter on "
                 f"{param.device}: move them to one device"
             )
-    if torch.is_grad_enabled() and not (has_guards() or job.survey.is_compiled):
+    survey = job.survey
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_recording and not (has_guards() or survey.is_compiled or survey.is_recurrent):
         return nullcontext()
     stack = ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
     stack.enter_context(guards_paused())
-    if job.survey.is_compiled:
+    if survey.is_compiled:
         # A compiled graph can be neither traced, nor batched, nor differentiated twice.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+    if survey.is_recurrent:
+        # cuDNN's recurrent layers need their weights in one block, and have no backward in eval
+        # mode and no double backward.
+        stack.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
+        torch._C._set_cudnn_enabled(False)
     return stack

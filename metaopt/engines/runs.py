@@ -1,8 +1,8 @@
 """The three primitives in which learners and engines meet: adapt, evaluate and pull back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -178,7 +178,8 @@ class Runs(ABC):
         vector: Weights | None = None,
     ) -> Evaluated:
         """The loss with its gradient or, given `vector`, with its Hessian-vector product."""
-        backends = nullcontext() if vector is None else _twice_differentiable(self.job)
+        # Fused attention has no double backward.
+        backends = nullcontext() if vector is None else sdpa_kernel(SDPBackend.MATH)
         with backends, self._holding(weights, buffers) as leaves:
             loss, advanced = self._call(self._loss, *batch)
             if self._advanced is None:
@@ -198,16 +199,3 @@ class Runs(ABC):
             torch.zeros_like(leaf) if g is None else g.to_dense()
             for g, leaf in zip(found, leaves, strict=True)
         ]
-
-
-@contextmanager
-def _twice_differentiable(job: Job) -> Iterator[None]:
-    """Fused attention and cuDNN's recurrent layers have no double backward."""
-    was_enabled = torch.backends.cudnn.enabled
-    if any(isinstance(module, torch.nn.RNNBase) for module in job.survey.modules):
-        torch._C._set_cudnn_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch._C._set_cudnn_enabled(was_enabled)

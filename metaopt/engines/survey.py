@@ -6,21 +6,24 @@ from torch.nn.modules import module as registry
 
 from metaopt.engines.task_loss import LossFunction
 
+_SPECIAL_MODULES = (nn.RNNBase, torch.jit.ScriptModule)
+
 
 class Survey:
     """The modules and parameters of a model and its loss, each once.
 
     Attributes:
         is_compiled: Whether `torch.compile` wraps any of the modules.
+        is_recurrent: Whether any of them is an RNN, LSTM or GRU.
         obstacle: Why nothing but ordinary calls of the model can be trusted, if that is so.
     """
 
-    __slots__ = ("is_compiled", "loss_fn", "model", "modules", "obstacle", "params")
+    __slots__ = ("is_compiled", "is_recurrent", "loss_fn", "model", "modules", "obstacle", "params")
 
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
         self.obstacle: str | None = None
-        self.is_compiled = False
+        self.is_compiled = self.is_recurrent = False
         self.modules = [model, loss_fn] if isinstance(loss_fn, nn.Module) else [model]
 
         # One flat walk: model.parameters() alone would be a tenth of a fused step.
@@ -33,8 +36,11 @@ class Survey:
                 or module._backward_pre_hooks
             ):
                 self.obstacle = f"a {type(module).__name__} has a hook"
-            elif isinstance(module, torch.jit.ScriptModule):
-                self.obstacle = "the model holds a TorchScript module"
+            if isinstance(module, _SPECIAL_MODULES):
+                if isinstance(module, nn.RNNBase):
+                    self.is_recurrent = True
+                else:
+                    self.obstacle = "the model holds a TorchScript module"
             if module._compiled_call_impl is not None or "_orig_mod" in module._modules:
                 self.is_compiled = True
             for child in module._modules.values():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -50,7 +51,7 @@ def call_model(model: nn.Module, x: Tree) -> Any:
 def task_loss(model: nn.Module, loss_fn: LossFunction, x: Tree, y: Tree) -> Tensor:
     output = call_model(model, x)
     if isinstance(output, Tensor) and isinstance(y, Tensor) and output.shape != y.shape:
-        with _RefuseBroadcasting():
+        with _RefuseBroadcasting(output, y):
             loss = loss_fn(output, y)
     else:
         loss = loss_fn(output, y)
@@ -61,9 +62,14 @@ def task_loss(model: nn.Module, loss_fn: LossFunction, x: Tree, y: Tree) -> Tens
 
 
 class _RefuseBroadcasting(TorchFunctionMode):
-    """torch only warns when a regression loss compares `[n]` targets with `[n, 1]` outputs."""
+    """Comparing `[n]` targets with `[n, 1]` outputs gives `[n, n]` errors, and torch allows it."""
 
     _LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+    _DIFFERENCES = (torch.sub, Tensor.sub)
+
+    def __init__(self, output: Tensor, y: Tensor) -> None:
+        super().__init__()
+        self._untouched = {id(output), id(y)} if output.numel() == y.numel() > 1 else None
 
     def __torch_function__(
         self,
@@ -72,9 +78,10 @@ class _RefuseBroadcasting(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func in self._LOSSES and args[0].shape != args[1].shape:
+        is_difference = func in self._DIFFERENCES and set(map(id, args)) == self._untouched
+        if (is_difference or func in self._LOSSES) and args[0].shape != args[1].shape:
             raise ValueError(
-                f"{func.__name__} would broadcast outputs of shape {tuple(args[0].shape)} against "
-                f"targets of shape {tuple(args[1].shape)}: give both the same shape"
+                f"{func.__name__} would broadcast shape {tuple(args[0].shape)} against "
+                f"{tuple(args[1].shape)}: give the outputs and the targets the same shape"
             )
         return func(*args, **(kwargs or {}))

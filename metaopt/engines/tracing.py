@@ -42,12 +42,12 @@ def _placeholder(
 class _Tracer(TorchFunctionMode):
     """Follows one value from the input to the loss. Anything off that chain is refused."""
 
-    def __init__(self, params: Sequence[Tensor], x: Tensor, y: Tensor, rows: int, serial: int):
-        self.dtype, self.device, self.rows, self.serial = x.dtype, x.device, rows, serial
+    def __init__(self, params: Sequence[Tensor], x: Tensor, y: Tensor, rows: int):
+        self.dtype, self.device, self.rows, self.serial = x.dtype, x.device, rows, 0
         self.unread = {id(param): index for index, param in enumerate(params)}
         self.transposes: dict[int, tuple[Tensor, Tensor]] = {}
-        self.target = _placeholder(serial - 1, (rows, *y.shape[2:]), y.dtype, self.device)
-        self.value = _placeholder(serial - 2, (rows, *x.shape[2:]), self.dtype, self.device)
+        self.target = _placeholder(-1, (rows, *y.shape[2:]), y.dtype, self.device)
+        self.value = _placeholder(0, (rows, *x.shape[2:]), self.dtype, self.device)
         self.stage = _Stage.ACTIVATIONS
         self.layers: list[Layer] = []
         self.loss = Loss(LossKind.SQUARED_ERROR, is_mean=True)
@@ -331,22 +331,20 @@ TRACED_FUNCTIONS = [*_HANDLERS, *_QUESTIONS]
 TRACED_NAMES = {function.__name__ for function in TRACED_FUNCTIONS} | {"T", "mT", *_PROPERTIES}
 
 
-def trace(survey: Survey, x: Tensor, y: Tensor, rows: int, serial: int) -> Network:
+def trace(survey: Survey, x: Tensor, y: Tensor, rows: int) -> Network:
     """The network that the model and loss compute on `rows` rows of one task of `x` and `y`.
-
-    Traces with another `serial` use other placeholders.
 
     Raises:
         Unsupported: If they compute anything else.
     """
-    tracer = _Tracer(survey.params, x, y, rows, serial)
+    tracer = _Tracer(survey.params, x, y, rows)
     _follow(tracer, lambda x, y: survey.loss_fn(survey.model(x), y), _Stage.LOSS)
     return Network(tuple(tracer.layers), tracer.loss)
 
 
-def trace_model(survey: Survey, x: Tensor, serial: int) -> tuple[tuple[Layer, ...], torch.Size]:
+def trace_model(survey: Survey, x: Tensor) -> tuple[tuple[Layer, ...], torch.Size]:
     """The layers of the model alone, and the shape of its outputs on one task of `x`."""
-    tracer = _Tracer(survey.params, x, x, x.shape[1], serial)
+    tracer = _Tracer(survey.params, x, x, x.shape[1])
     _follow(tracer, lambda x, _: survey.model(x), _Stage.ACTIVATIONS)
     return tuple(tracer.layers), tracer.value.shape
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -112,6 +112,11 @@ class Learner(nn.Module, ABC):
         with torch.inference_mode(False):
             copies: dict[int, object] = {id(buffer): value for buffer, value in statistics.items()}
             copies |= {id(p): nn.Parameter(w) for p, w in zip(adapting, weights, strict=True)}
+            for module in job.survey.modules:
+                # The old weight_norm and spectral_norm leave a result that deepcopy refuses.
+                for value in vars(module).values():
+                    if isinstance(value, Tensor) and not value.is_leaf:
+                        copies[id(value)] = value.detach().clone()
             return copy.deepcopy(self.model, copies)
 
     def explain(self, tasks: Tasks) -> str:
@@ -119,10 +124,9 @@ class Learner(nn.Module, ABC):
         return self._runner.explain(self._job(), self.meta_gradient, tasks, self.engine)
 
     def train(self, mode: bool = True) -> "Learner":
-        # Batch-norm layers that are in eval mode while the learner trains were frozen on purpose.
-        if self.training and not mode:
-            norms = norms_with_statistics(self.modules())
-            self._frozen_norms = [norm for norm in norms if not norm.training]
+        # A parent's eval() may have reached the model first. Then the last record stands.
+        if self.training and self.model.training:
+            self._record_frozen_norms(self.modules())
         return super().train(mode)
 
     @contextmanager
@@ -148,6 +152,8 @@ class Learner(nn.Module, ABC):
 
     def _job(self, per_task: bool = False) -> Job:
         survey = Survey(self.model, self.loss_fn)
+        if self.training:
+            self._record_frozen_norms(survey.modules)
         rate = check_positive("inner_lr", self.inner_lr)
         batch_size = self.inner_batch_size
         return Job(
@@ -161,6 +167,10 @@ class Learner(nn.Module, ABC):
             support_norms=() if self.training else self._support_norms(survey),
             per_task=per_task,
         )
+
+    def _record_frozen_norms(self, modules: Iterable[nn.Module]) -> None:
+        """Layers that are in eval mode while the learner trains were frozen on purpose."""
+        self._frozen_norms[:] = norms_with_statistics([m for m in modules if not m.training])
 
     def _support_norms(self, survey: Survey) -> list[BatchNorm]:
         return [n for n in norms_with_statistics(survey.modules) if n not in self._frozen_norms]

@@ -12,7 +12,6 @@ from metaopt.ops.counters import FaultMonitor
 from metaopt.ops.library import compute_dtype, without_autograd
 
 _mlp_adapt = without_autograd("mlp_adapt")
-_faults = FaultMonitor()
 _ABSENT, _FIXED, _ADAPTING = range(3)
 
 
@@ -86,6 +85,7 @@ class FusedMlp:
 
     def __init__(self, network: Network, rates: Sequence[float | None]) -> None:
         self.network = network
+        self._faults = FaultMonitor()
         self.tensors: list[int] = []
         self._codes: list[int] = []
         self._constants: list[float] = []
@@ -133,7 +133,7 @@ class FusedMlp:
             *(int(kind), is_mean, loss_scale, ignore_index, query_scale),
             *(steps, batch_rows, seed, draw, per_task, share),
         )
-        if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and _faults.has_fault(fault):
+        if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and self._faults.has_fault(fault):
             when = (
                 "" if fault.is_cpu else " in this or an earlier step, whose gradient was made NaN"
             )

@@ -20,6 +20,9 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 class VarianceReduced(Optimizer):
     """Keeps STORM's estimate `c = g + (1 - gamma) (c - g_previous)`, and descends along it."""
 
+    # GradScaler then calls step() even after an overflow, and leaves the unscaling to it.
+    _step_supports_amp_scaling = True
+
     _SHARED_OPTIONS: tuple[str, ...] = ("exact",)
     """Options that no group may set differently from the first."""
 
@@ -40,7 +43,8 @@ class VarianceReduced(Optimizer):
         try:
             self._check_groups()
             for param in param_group["params"]:
-                if param.dtype not in _DTYPES or param.layout is not torch.strided:
+                is_supported = param.dtype in _DTYPES and param.layout is torch.strided
+                if param.requires_grad and not is_supported:
                     raise ValueError(
                         f"{type(self).__name__} optimizes dense float32, float64, bfloat16 and "
                         f"float16 tensors, not {param.layout} {param.dtype}"

@@ -1,7 +1,9 @@
 """Runs the user's own forward and backward code at other weights than the current ones."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -55,33 +57,42 @@ class GradientWatch:
     """Finds out what happens to the existing gradients before the next backward pass adds to them.
 
     Attributes:
-        saw_backward: Whether a backward pass has reached any of the parameters.
         are_intact: Whether all the gradients were untouched until then.
         has_residue: With `find_residue`, whether any that was untouched is not zero.
     """
 
     def __init__(self, params: list[Tensor], *, find_residue: bool = False) -> None:
-        self.saw_backward = self.are_intact = self.has_residue = False
+        self._arrivals: Counter[int] = Counter()
+        self.are_intact = self.has_residue = False
         self._find_residue = find_residue
         self._watched = [(p, p.grad, p.grad._version) for p in params if p.grad is not None]
         # A hook goes when its node does. Unlike a tensor's hook, it ignores autograd.grad.
         with torch.enable_grad():
             self._nodes = [get_gradient_edge(p).node for p in params if p.requires_grad]
-        self._hooks = [node.register_prehook(self._before_accumulating) for node in self._nodes]
+        self._hooks = [
+            node.register_prehook(partial(self._before_accumulating, index))
+            for index, node in enumerate(self._nodes)
+        ]
+
+    @property
+    def passes(self) -> int:
+        """How many backward passes have reached the parameters."""
+        return max(self._arrivals.values(), default=0)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        if not self.saw_backward:
+        self._nodes.clear()
+        if not self._arrivals:
             self._look()
 
     def are_in_place(self) -> bool:
         return all(param.grad is gradient for param, gradient, _ in self._watched)
 
-    def _before_accumulating(self, _: object) -> None:
-        if not self.saw_backward:
-            self.saw_backward = True
+    def _before_accumulating(self, index: int, _: object) -> None:
+        if not self._arrivals:
             self._look()
+        self._arrivals[index] += 1
 
     def _look(self) -> None:
         untouched = [g for p, g, version in self._watched if _still_holds(p, g, version)]

@@ -21,6 +21,7 @@ from metaopt.optim.passes import (
     read_gradients,
     take_gradients,
 )
+from metaopt.optim.scaling import LossScaling
 from metaopt.optim.state import Group
 
 _FORMS = """Use one of these forms:
@@ -39,32 +40,25 @@ _FORMS = """Use one of these forms:
 class _Storm(VarianceReduced):
     """The three ways in which a training loop hands STORM its gradients."""
 
-    # GradScaler then calls step() even after an overflow, with `grad_scale` and `found_inf` set.
-    _step_supports_amp_scaling = True
-
     _block: str | None = None
     """The call that has lent the parameters or their gradients to user code."""
     _pair: GradientWatch | None = None
     """Set from the end of `previous()` until the step."""
+    _previous_passes = 0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step, and returns what `closure` returned at the current weights."""
-        try:
+        with LossScaling(self) as scaling:
             self._check_outside_blocks("step()")
             params = self._prepare()
             if closure is None:
-                return self._step_on_gradients(params)
+                return self._step_on_gradients(params, scaling)
             if self._pair is not None:
                 self._abandon_pair()
                 raise self._misuse("step(closure) cannot follow previous()")
             if isinstance(closure, MetaClosure):
                 return self._step_on_learner(params, closure)
-            return self._step_on_closure(params, closure)
-        except BaseException:
-            # GradScaler would not remove these, and would multiply the next scale by this one.
-            vars(self).pop("grad_scale", None)
-            vars(self).pop("found_inf", None)
-            raise
+            return self._step_on_closure(params, closure, scaling)
 
     @contextmanager
     def previous(self) -> Iterator[None]:
@@ -79,7 +73,7 @@ class _Storm(VarianceReduced):
         params = self._prepare()
         if self._needs_second_gradient():
             self._check_order(params)
-        held = take_gradients(params)
+        held, watch = take_gradients(params), GradientWatch(params)
         try:
             with self._lending("previous()"), BufferGuard() as buffers:
                 with self._at_previous_point(params):
@@ -88,9 +82,10 @@ class _Storm(VarianceReduced):
             gained = self._discounted(read_gradients(params))
             held |= {key: g.add_(held[key]) if key in held else g for key, g in gained.items()}
         finally:
+            watch.close()
             put_gradients(params, held)
         if gained:
-            self._pair = GradientWatch(params)
+            self._pair, self._previous_passes = GradientWatch(params), watch.passes
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -122,7 +117,7 @@ class _Storm(VarianceReduced):
             )
         return super().state_dict()
 
-    def _step_on_gradients(self, params: list[Tensor]) -> None:
+    def _step_on_gradients(self, params: list[Tensor], scaling: LossScaling) -> None:
         gradients = read_gradients(params)
         if gradients and self._needs_second_gradient():
             if self._pair is None and self._answer_checkpoint_probe():
@@ -134,8 +129,7 @@ class _Storm(VarianceReduced):
                     "does not keep: use step(closure)"
                 )
         self._abandon_pair()
-        self._unscale(gradients)
-        self._update(gradients, None, getattr(self, "found_inf", None))
+        self._update(scaling.unscale(gradients), None, scaling.overflow)
 
     def _step_on_learner(self, params: list[Tensor], closure: MetaClosure) -> Any:
         result = closure.at_both_points(self._previous_weights())
@@ -144,24 +138,23 @@ class _Storm(VarianceReduced):
         result.commit(self._update(result.current, result.previous))
         return result.loss
 
-    def _step_on_closure(self, params: list[Tensor], closure: Callable[[], Any]) -> Any:
-        if hasattr(self, "found_inf") and getattr(self, "grad_scale", None) is None:
-            raise self._misuse(
-                "GradScaler.unscale_() ran before the closure, whose gradients would stay scaled"
-            )
+    def _step_on_closure(
+        self, params: list[Tensor], closure: Callable[[], Any], scaling: LossScaling
+    ) -> Any:
+        scaling.check_closure_can_run()
         if not self._needs_second_gradient():
             with self._lending("a closure"), torch.enable_grad():
                 loss = closure()
-            self._update(self._unscale(read_gradients(params)), None)
+            self._update(scaling.unscale(read_gradients(params)), None)
             return loss
 
         previous = None
         with self._lending("a closure"), torch.enable_grad(), BufferGuard() as buffers:
             if any(self.state.values()):
-                previous = self._unscale(self._previous_gradients(params, closure))
+                previous = scaling.unscale(self._previous_gradients(params, closure))
                 buffers.restore()
             loss = closure()
-            skip = self._update(self._unscale(read_gradients(params)), previous)
+            skip = self._update(scaling.unscale(read_gradients(params)), previous)
             buffers.restore_if(skip)
         return loss
 
@@ -196,12 +189,6 @@ class _Storm(VarianceReduced):
                 discount_([gradients[id(p)] for p in params], steps, float(group["gamma"]) - 1)
         return gradients
 
-    def _unscale(self, gradients: Gradients) -> Gradients:
-        if (scale := getattr(self, "grad_scale", None)) is not None and gradients:
-            with torch.no_grad():
-                torch._foreach_div_(list(gradients.values()), scale)
-        return gradients
-
     def _check_order(self, params: list[Tensor]) -> None:
         gradients = read_gradients(params)
         if self._pair is not None and gradients:
@@ -220,11 +207,16 @@ class _Storm(VarianceReduced):
             raise self._misuse(
                 "this step has no gradient at the previous weights, or zero_grad() has erased it"
             )
-        if pair.are_intact and not pair.saw_backward:
+        if pair.are_intact and not pair.passes:
             raise self._misuse("no backward pass at the current weights came after previous()")
-        if not (pair.are_intact if pair.saw_backward else pair.are_in_place()):
+        if not (pair.are_intact if pair.passes else pair.are_in_place()):
             raise self._misuse(
                 "the gradients were zeroed or changed between previous() and the current pass"
+            )
+        if pair.passes and self._previous_passes not in (0, pair.passes):
+            raise self._misuse(
+                f"previous() saw {self._previous_passes} backward passes but the current weights "
+                f"{pair.passes}: every micro-batch needs both"
             )
 
     def _abandon_pair(self) -> None:

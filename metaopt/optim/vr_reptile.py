@@ -1,6 +1,6 @@
 """Variance-reduced Reptile."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Any
 
@@ -16,6 +16,8 @@ from metaopt.engines.task_loss import TaskLoss
 from metaopt.learners.closure import MetaClosure, MetaGradients, deliver, previous_point
 from metaopt.learners.reptile import Reptile
 from metaopt.optim.base import VarianceReduced
+from metaopt.optim.passes import read_gradients
+from metaopt.optim.scaling import LossScaling
 from metaopt.optim.state import Group
 from metaopt.optim.trajectories import run_trajectories
 
@@ -90,26 +92,26 @@ class VRReptile(VarianceReduced):
           batches, and `closure(batch)` computes a loss, calls backward and returns the loss.
         - `step(closure)`: `closure()` does the same for a single task.
         """
-        params = self._prepare()
-        if closure is None:
-            if self._answer_checkpoint_probe():
-                return None
-            raise RuntimeError(
-                "VRReptile runs inner loops, so it needs step(TaskLoss(model, loss_fn), tasks), "
-                "step(closure, tasks) or step(closure)"
-            )
-        previous = self._previous_weights()
-        if isinstance(closure, TaskLoss):
-            result = self._run_engine(closure, tasks, previous)
-        else:
-            result = self._run_closure(closure, tasks, params, previous)
-        result.commit(self._update(result.current, result.previous))
-        return result.loss
+        with LossScaling(self) as scaling:
+            params = self._prepare()
+            if closure is None:
+                if self._answer_checkpoint_probe():
+                    return None
+                raise RuntimeError(
+                    "VRReptile runs inner loops, so it needs step(TaskLoss(...), tasks), "
+                    "step(closure, tasks) or step(closure)"
+                )
+            if isinstance(closure, TaskLoss):
+                result = self._run_engine(closure, tasks)
+            else:
+                result = self._run_closure(closure, tasks, params, scaling)
+            result.commit(self._update(result.current, result.previous))
+            return result.loss
 
     def explain(self, task_loss: TaskLoss, tasks: Tasks) -> str:
         """Which engine runs these tasks, and why no faster one does. It costs one step."""
         self._prepare()
-        job = self._job(task_loss, self._previous_weights())
+        job = self._job(task_loss)
         return self._runner.explain(job, Reptile.meta_gradient, tasks, self.engine)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,15 +132,21 @@ class VRReptile(VarianceReduced):
             if param.requires_grad
         }
 
-    def _job(self, task_loss: TaskLoss, previous: Mapping[int, Tensor]) -> Job:
+    def _job(self, task_loss: TaskLoss) -> Job:
         survey = Survey(task_loss.model, task_loss.loss_fn)
-        rates, options = self._inner_rates(), self.param_groups[0]
+        unclaimed, options = self._inner_rates(), self.param_groups[0]
+        rates = [unclaimed.pop(id(param), None) for param in survey.params]
+        if unclaimed:
+            raise ValueError(
+                f"{len(unclaimed)} of the optimizer's parameters belong to neither the model nor a "
+                "loss module of this TaskLoss, so they would never be trained"
+            )
         points = [survey.params]
-        if previous:
+        if previous := self._previous_weights():
             points.append(previous_point(survey.params, previous))
         return Job(
             survey,
-            [rates.get(id(param)) for param in survey.params],
+            rates,
             points,
             options["inner_steps"],
             options["inner_batch_size"],
@@ -146,10 +154,8 @@ class VRReptile(VarianceReduced):
             options["draws"],
         )
 
-    def _run_engine(
-        self, task_loss: TaskLoss, tasks: Any, previous: Mapping[int, Tensor]
-    ) -> MetaGradients:
-        job = self._job(task_loss, previous)
+    def _run_engine(self, task_loss: TaskLoss, tasks: Any) -> MetaGradients:
+        job = self._job(task_loss)
         outcome = self._runner.run(job, Reptile.meta_gradient, tasks, self.engine)
         result = deliver(job, outcome, outcome.buffers.commit)
         self.param_groups[0]["draws"] += 1
@@ -160,7 +166,7 @@ class VRReptile(VarianceReduced):
         closure: Callable[..., Any],
         tasks: Tasks | Iterable[Iterable[Any]] | None,
         params: list[Tensor],
-        previous: Mapping[int, Tensor],
+        scaling: LossScaling,
     ) -> MetaGradients:
         if isinstance(closure, MetaClosure):
             raise TypeError("a learner runs its own inner loops: pair it with STORM, not VRReptile")
@@ -170,11 +176,18 @@ class VRReptile(VarianceReduced):
             )
         if self.param_groups[0]["inner_batch_size"] is not None:
             raise ValueError("inner_batch_size needs a TaskLoss: a closure is given its batches")
-        rates = self._inner_rates()
+        scaling.check_closure_can_run()
+        rates, previous = self._inner_rates(), self._previous_weights()
+
+        def scaled_pass(batch: Any) -> Any:
+            loss = closure() if tasks is None else closure(batch)
+            scaling.unscale(read_gradients(params))
+            return loss
+
         # A newly frozen parameter is still part of the previous point.
         moving = [param for param in params if id(param) in rates or id(param) in previous]
         return run_trajectories(
-            closure if tasks is not None else lambda _: closure(),
+            scaled_pass,
             tasks if tasks is not None else [repeat(None)],
             moving,
             [rates.get(id(param), 0.0) for param in moving],

@@ -82,11 +82,17 @@ def test_resuming_continues_the_stream(make):
 
 
 @pytest.mark.filterwarnings("ignore:This process:DeprecationWarning", "ignore:This DataLoader")
-def test_workers_share_the_stream(make):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_share_the_stream(make, persistent):
     sampler = make()
     expected = stream(sampler)
     sampler.seek(1)
-    assert_equal(stream(DataLoader(sampler, batch_size=None, num_workers=2)), expected[1:])
+    loader = DataLoader(sampler, batch_size=None, num_workers=2, persistent_workers=persistent)
+    assert_equal(stream(loader), expected[1:])
+    assert_equal(stream(loader), expected)
+    for each in (sampler, other := make()):
+        each.set_epoch(1)
+    assert_equal(stream(loader), stream(other))
     with pytest.raises(RuntimeError, match=r"seek\(batch\)"):
         sampler.state_dict()
 

@@ -53,6 +53,16 @@ def stashing(m, x):
     return m.b(m.a(x))
 
 
+def hooking(m, x):
+    if (h := m.a(x)).requires_grad:
+        h.register_hook(torch.neg)
+    return m.b(h)
+
+
+def with_inner_gradient(m, x):
+    return plain(m, torch.func.grad(lambda x: x.sin().sum())(x))
+
+
 def plain(m, x):
     return m.b(torch.relu(m.a(x)))
 
@@ -98,6 +108,8 @@ MODELS = {
     "data-dependent": (lambda m, x: plain(m, x if x.sum() > 0 else -x), "loop"),
     "kept in a list": (lambda m, x: m.b((x @ m.kept[0]).sin()), "loop"),
     "checkpointed": (lambda m, x: m.b(checkpoint(m.a, x.sin(), use_reentrant=False)), "loop"),
+    "hooking": (hooking, "loop"),
+    "torch.func inside": (with_inner_gradient, "loop"),
     "stashing": (stashing, "loop"),
 }
 
@@ -327,8 +339,33 @@ def test_no_engine_broadcasts_targets(engine):
     tasks = metaopt.Tasks(x, x.sum(2))
     with pytest.raises(ValueError, match="shape"):
         metaopt.Reptile(model, F.mse_loss, engine=engine)(tasks)
+    with pytest.raises(ValueError, match="shape"):
+        metaopt.Reptile(model, lambda o, y: ((o - y) ** 2).mean(), engine=engine)(tasks)
     squeezing = metaopt.Reptile(model, lambda o, y: F.mse_loss(o.squeeze(1), y), engine=engine)
     check_against_plain_training(squeezing, tasks, "fused" if engine == "auto" else engine)
+
+
+def test_randomness_that_is_switched_on_later_is_noticed():
+    def forward(m, x):
+        return m.b(m.a(x)) if m.slope < 0 and random.random() < 1e-9 else plain(m, x)
+
+    learner, tasks = metaopt.Reptile(Net(forward), F.mse_loss), random_tasks()
+    assert learner.explain(tasks) == "engine: fused"
+    learner.model.slope = -1
+    assert learner.explain(tasks).startswith("engine: loop")
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": -9}, {"scale_grad_by_freq": True}])
+def test_embeddings(options):
+    model = nn.Sequential(nn.Embedding(10, 3, **options), nn.Flatten(), nn.Linear(6, 2)).double()
+    tasks = metaopt.Tasks(torch.randint(4, (4, 6, 2)), random_tasks().support_y)
+    learner = metaopt.Reptile(model, F.mse_loss, 0.1, 3)
+    engine = "loop" if "scale_grad_by_freq" in options else "batched"
+    check_against_plain_training(learner, tasks, engine)
+    for token in (12, -1):
+        tasks.support_x[1, 0, 0] = token
+        with pytest.raises(IndexError):
+            learner(tasks)
 
 
 def test_queries_are_traced_on_their_own():

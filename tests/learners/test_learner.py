@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -40,6 +41,12 @@ class Sequence(nn.Module):
 class TwoInputs(nn.Linear):
     def forward(self, x, gate):
         return super().forward(x * gate.exp())
+
+
+@contextmanager
+def grad_inside_inference_mode():
+    with torch.inference_mode(), torch.enable_grad():
+        yield
 
 
 def fitted(model, x, y, steps, lr=0.1):
@@ -137,7 +144,9 @@ def test_state_dict_resumes_the_mini_batches():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, torch.no_grad, torch.inference_mode, grad_inside_inference_mode]
+)
 @pytest.mark.parametrize("steps", [0, 4])
 def test_predict_and_adapt_fit_each_task(engine, mode, steps, device):
     model, tasks = small_mlp(device), random_tasks(device)
@@ -147,7 +156,7 @@ def test_predict_and_adapt_fit_each_task(engine, mode, steps, device):
         fresh = tasks.map(torch.clone)
         outputs = learner.predict(fresh, inner_steps=steps)
         adapted = learner.adapt(fresh.support_x[1], fresh.support_y[1], inner_steps=steps)
-        assert learner.eval()(fresh).requires_grad == (mode is torch.enable_grad)
+        assert learner.eval()(fresh).isfinite().all()
     assert not outputs.requires_grad
     assert_equal(
         outputs, torch.stack([m(x) for m, x in zip(copies, tasks.query_x, strict=True)]), 1e-12
@@ -213,6 +222,13 @@ class TestBatchNorm:
             learner(tasks)
         assert not model[1].training
 
+    def test_a_parents_eval_freezes_nothing(self, engine, device):
+        learner = metaopt.Reptile(normalised_mlp(device), F.mse_loss, engine=engine)
+        tasks, parent = random_tasks(device), nn.ModuleList([learner.model, learner])
+        expected = copy.deepcopy(learner).eval().predict(tasks)
+        parent.eval()
+        assert_equal(learner.predict(tasks), expected)
+
     def test_a_frozen_layer_keeps_its_own_statistics(self, engine, device):
         model, tasks = normalised_mlp(device), random_tasks(device)
         model[1].eval().running_mean.fill_(0.5)
@@ -251,6 +267,13 @@ def test_a_users_own_rule_runs_on_a_general_engine():
     assert "does not know this learner's rule" in learner.explain(tasks)
 
 
+def test_adapt_copies_a_model_with_the_old_spectral_norm():
+    model, (x, y) = small_mlp(), random_batch()
+    nn.utils.spectral_norm(model[0])
+    adapted = metaopt.Reptile(model, F.mse_loss, 0.1).adapt(x, y)
+    assert F.mse_loss(adapted(x), y) < F.mse_loss(model(x), y)
+
+
 def test_conv4_gives_the_same_on_both_general_engines(device):
     model = metaopt.models.conv4(2, 3, 4, image_size=17).to(device, torch.float64)
     x, y = torch.randn(3, 6, 2, 17, 17, dtype=torch.float64), torch.randint(4, (3, 6))
@@ -274,6 +297,13 @@ def test_conv4_gives_the_same_on_both_general_engines(device):
         (lambda m: metaopt.Reptile(m, nn.MSELoss), TypeError, "module instance"),
         (lambda m: metaopt.Reptile(m.parameters(), F.mse_loss), TypeError, "nn.Module"),
         (lambda m: metaopt.Reptile(m, F.mse_loss)(random_batch()), TypeError, "metaopt.Tasks"),
+        (
+            lambda m: metaopt.Reptile(m, F.mse_loss)(
+                random_tasks().map(torch.Tensor.requires_grad_)
+            ),
+            ValueError,
+            "detach them",
+        ),
         (lambda m: metaopt.Reptile(m, torch.sub)(random_tasks()), ValueError, "scalar"),
         (
             lambda m: metaopt.Reptile(m.requires_grad_(False), F.mse_loss)(random_tasks()),

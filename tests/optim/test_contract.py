@@ -113,6 +113,7 @@ def test_step_hooks_run_once(form):
 def test_frozen_and_unused_parameters_stay(form, device):
     model = small_mlp(device)
     model.unused = nn.Parameter(torch.ones(2, device=device, dtype=torch.float64))
+    model.codes = nn.Parameter(torch.ones(2, device=device, dtype=torch.int8), requires_grad=False)
     model[0].bias.requires_grad_(False)
     start = copy.deepcopy(model)
     _, optimizer = form.trained(model, weight_decay=0.5)

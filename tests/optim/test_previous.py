@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+import metaopt
 from metaopt.optim import STORM
 from tests import oracles
 from tests.helpers import (
@@ -81,15 +82,54 @@ def test_running_statistics_advance_once_and_from_the_current_point(step, device
 
 @FORMS
 @pytest.mark.filterwarnings("ignore:Using `torch.compile", "ignore::DeprecationWarning")
-def test_a_compiled_model_is_protected_too(step):
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from torch, at any graph break
+@pytest.mark.parametrize("how", ["wrapper", "in place", "function"])
+def test_a_compiled_model_is_protected_and_compiled_once(step, how):
     model, optimizer = started(normalised_mlp())
     twin, twin_optimizer = copy.deepcopy((model, optimizer))
-    compiled = torch.compile(model, backend="aot_eager")
-    for _ in range(3):
+    torch.compiler.reset()
+    compiled = model
+    if how == "wrapper":
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    elif how == "in place":
+        model.compile(backend="aot_eager")
+    else:
+        compiled = torch.compile(lambda x: model(x) * 1, backend="aot_eager")
+    for index in range(4):
         batch = random_batch()
-        step(compiled, optimizer, *batch)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            step(compiled, optimizer, *batch)
         step(twin, twin_optimizer, *batch)
     assert_same_model(model, twin)
+
+
+class Cached(nn.Linear):
+    """Keeps a table that grows with the longest input so far."""
+
+    def __init__(self):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.build(1)
+
+    def build(self, rows):
+        self.rows = rows
+        self.register_buffer("table", torch.arange(rows)[:, None] / 9, persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.rows:
+            self.build(len(x))
+        return super().forward(x) + self.table[: len(x)]
+
+
+@pytest.mark.parametrize("form", ["closure", "learner"])
+def test_a_cache_that_the_model_rebuilds_is_left_alone(form):
+    model, optimizer = started(Cached(), lr=0)
+    x, y = random_batch(rows=9)
+    expected = F.mse_loss(copy.deepcopy(model)(x), y)
+    learner = metaopt.Reptile(model, F.mse_loss, inner_steps=1)
+    tasks = metaopt.Tasks.from_list([(x, y)] * 3)
+    closure = learner.closure(tasks) if form == "learner" else closure_for(model, optimizer, x, y)
+    assert_equal(optimizer.step(closure), expected, 1e-12)
+    assert len(model.table) == model.rows == 9
 
 
 def no_second_gradient(model, optimizer):
@@ -113,6 +153,12 @@ def empty_previous_pass(model, optimizer):
     backward(model)
 
 
+def unpaired_micro_batch(model, optimizer):
+    no_current_pass(model, optimizer)
+    backward(model)
+    backward(model)
+
+
 def zeroing(owner, set_to_none):
     def mistake(model, optimizer):
         no_current_pass(model, optimizer)
@@ -127,6 +173,7 @@ def zeroing(owner, set_to_none):
     [
         (no_second_gradient, "no gradient at the previous weights"),
         (empty_previous_pass, "no gradient at the previous weights"),
+        (unpaired_micro_batch, "every micro-batch needs both"),
         (wrong_order, "gradients already"),
         (no_current_pass, "no backward pass at the current weights"),
         (zeroing("optimizer", True), "erased"),

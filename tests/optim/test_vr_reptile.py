@@ -174,6 +174,23 @@ def test_both_paths_see_the_same_dropout(form, device):
     assert_equal(optimizer.state[weight]["estimate"], first.lerp(weight.grad, 0.25), 1e-12)
 
 
+def test_a_closure_under_grad_scaler_is_unscaled(device):
+    model = small_mlp(device, torch.float32)
+    twin, scaler = copy.deepcopy(model), torch.amp.GradScaler(device.type)
+    optimizer, twin_optimizer = (VRReptile(m.parameters(), 0.1, 0.1, 3) for m in (model, twin))
+    x, y = random_batch(device, torch.float32)
+
+    def closure():
+        scaler.scale(F.mse_loss(model(x), y)).backward()
+
+    for _ in range(3):
+        closure()
+        scaler.step(optimizer, closure)
+        scaler.update()
+        step_with_closure(twin, twin_optimizer, x, y)
+    assert_same_model(model, twin, 1e-6)
+
+
 def test_autocast_sees_every_inner_step(device):
     start, tasks = small_mlp(device, torch.float32), random_tasks(device, torch.float32)
     for form in ("closure", *GENERAL_ENGINES):
@@ -204,7 +221,7 @@ def test_autocast_sees_every_inner_step(device):
         (
             lambda m: (metaopt.TaskLoss(small_mlp(), F.mse_loss), random_tasks()),
             ValueError,
-            "not optimized",
+            "never be trained",
         ),
         (
             lambda m: (metaopt.Reptile(m, F.mse_loss).closure(random_tasks()),),

@@ -58,8 +58,11 @@ def peak_flops(device):
 
 @cache
 def peak_bandwidth(device):
-    """Bytes read plus bytes written in a second, by a copy that is far larger than any cache."""
-    source = torch.ones(100_000_000, device=device)
-    destination = torch.zeros_like(source)
-    copy = completed(lambda: destination.copy_(source), device)
-    return 2 * source.nbytes / min(seconds(copy) for _ in range(10))
+    """Bytes read plus bytes written in a second, on tensors far larger than any cache."""
+    a, b = torch.ones(2, 100_000_000, device=device)
+    trials = [(2, lambda: a.copy_(b)), (2, a.neg_), (3, lambda: a.add_(b))]
+    return max(
+        passes * a.nbytes / seconds(completed(call, device))
+        for passes, call in trials
+        for _ in range(10)
+    )

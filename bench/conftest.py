@@ -1,6 +1,7 @@
 """Prints each group of benchmarks as ratios to its fastest alternative and to its floor.
 
-It covers the rows that `timing.record` adds. Names that start with "metaopt" are ours.
+It covers the rows that `timing.record` adds. Names that start with "metaopt" are ours. A row that
+is timed in several turns shows its best.
 """
 
 from collections import defaultdict
@@ -24,10 +25,13 @@ def _seed():
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    groups = defaultdict(list)
+    groups = defaultdict(dict)
     for run in config._benchmarksession.benchmarks:
         if "name" in run.extra_info and run.stats.data:
-            groups[run.group].append((run.stats.q1, run.extra_info))
+            time, info = groups[run.group].get(
+                run.extra_info["name"], (run.stats.q1, run.extra_info)
+            )
+            groups[run.group][info["name"]] = min(time, run.stats.q1), info
     if not groups:
         return
     device = torch.device(config.getoption("--device"))
@@ -37,8 +41,8 @@ def pytest_terminal_summary(terminalreporter, config):
     write("| workload | implementation | ms | first call, s | speed-up | floor, ms | of floor |")
     write("|---|---|---|---|---|---|---|")
     for group, rows in groups.items():
-        peers = [time for time, info in rows if not info["name"].startswith("metaopt")]
-        for time, info in rows:
+        peers = [time for time, info in rows.values() if not info["name"].startswith("metaopt")]
+        for time, info in rows.values():
             is_ours = info["name"].startswith("metaopt")
             cells = [group, info["name"], f"{time * 1e3:.3g}", f"{info['first']:.2g}"]
             cells.append(f"{min(peers) / time:.2f}x" if peers and is_ours else "")

@@ -114,7 +114,8 @@ PASSES = {"update": 1 + 6, "whole step": 2 + 7 + 6}
 
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("scope", PASSES)
-def test_storm(benchmark, scope, name, device):
+@pytest.mark.parametrize("turn", range(3))  # on a shared machine, bandwidth drifts over seconds
+def test_storm(benchmark, turn, scope, name, device):
     floor = PASSES[scope] * TENSORS * SIZE * 4 / peak_bandwidth(device)
     weights, gradients, old_gradients = (
         [torch.randn(SIZE, device=device) for _ in range(count)]

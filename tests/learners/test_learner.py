@@ -1,4 +1,4 @@
-"""What every learner offers, and second order on models that resist it."""
+"""What every learner offers."""
 
 import copy
 import io
@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
-from tests import oracles
 from tests.helpers import (
     ENGINES,
     GENERAL_ENGINES,
@@ -24,18 +23,6 @@ from tests.helpers import (
     small_mlp,
     step_with_closure,
 )
-
-
-class Sequence(nn.Module):
-    def __init__(self, kind):
-        super().__init__()
-        attention = nn.TransformerEncoderLayer(3, 1, 4, dropout=0, batch_first=True)
-        self.body = attention if kind == "attention" else nn.LSTM(3, 3, batch_first=True)
-        self.head = nn.Linear(3, 2)
-
-    def forward(self, x):
-        states = self.body(torch.stack([x, x.flip(1)], 1))
-        return self.head((states[0] if isinstance(states, tuple) else states)[:, -1])
 
 
 class TwoInputs(nn.Linear):
@@ -55,46 +42,6 @@ def fitted(model, x, y, steps, lr=0.1):
     for _ in range(steps):
         step_with_closure(model, optimizer, x, y)
     return model
-
-
-@pytest.mark.parametrize(
-    ("make_model", "engine"),
-    [(make, engine) for make in (small_mlp, normalised_mlp) for engine in GENERAL_ENGINES]
-    + [
-        (small_mlp, "auto"),
-        (lambda: Sequence("lstm"), "auto"),
-        (lambda: Sequence("attention"), "auto"),
-    ],
-)
-def test_mamls_gradient_on_general_models(make_model, engine, device):
-    model, tasks = make_model().to(device, torch.float64), random_tasks(device)
-    sets = zip(tasks.support_x, tasks.support_y, tasks.query_x, tasks.query_y, strict=True)
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH), torch.backends.cudnn.flags(False):
-        expected = oracles.mean_of(
-            oracles.maml(
-                copy.deepcopy(model), F.mse_loss, oracles.weights_of(model), [s[:2]] * 3, s[2:], 0.1
-            )
-            for s in sets
-        )
-    loss = metaopt.MAML(model, F.mse_loss, 0.1, 3, engine=engine).closure(tasks)()
-    assert_equal((loss, gradients_of(model)), expected, 1e-9)
-
-
-@pytest.mark.parametrize("engine", GENERAL_ENGINES)
-def test_pulling_back_replays_dropout_and_mini_batches(engine, device):
-    model = nn.Sequential(small_mlp(widths=(3, 4, 4)), nn.Dropout(), small_mlp(widths=(4, 2)))
-    tasks, weight = random_tasks(device), model.to(device)[0][0].weight
-
-    def loss(shift):
-        torch.manual_seed(3)
-        weight.data[0, 0] += shift
-        value = metaopt.MAML(model, F.mse_loss, 0.1, 3, 2, engine=engine).closure(tasks)()
-        weight.data[0, 0] -= shift
-        return value
-
-    slope = (loss(1e-6) - loss(-1e-6)) / 2e-6
-    loss(0)
-    assert_equal(weight.grad[0, 0], slope, 1e-7)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -8,9 +8,10 @@ from metaopt.ops.cca_objective import Point, cholesky, inner
 from metaopt.ops.precision import product
 
 # From this width on, the products that `InVariates` saves outweigh its setup.
-VARIATES_WIDTH = 160
-# The least variance of any combination of variates that are to serve as a basis.
-VARIATES_VARIANCE = 1e-4
+VARIATES_WIDTH = 112
+# Variates serve as a basis only while their covariance's inverse, which magnifies rounding, is
+# smaller than this.
+MAX_INVERSE = 1e4
 
 
 def curvature(point: Point) -> Curvature:
@@ -86,6 +87,15 @@ class _NoBasisError(Exception):
     """The variates are too close to dependent."""
 
 
+def _bounded_inverse(matrix: Tensor) -> Tensor:
+    """`(matrix + I)^-1`, for a block of the variates' covariance."""
+    matrix.diagonal().add_(1)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if failed or not (inverse := torch.cholesky_inverse(factor)).norm() < MAX_INVERSE:
+        raise _NoBasisError
+    return inverse
+
+
 class InVariates(Curvature):
     """Coordinates in the variates `T = B W`, where `W = diag(U, V)`.
 
@@ -101,13 +111,18 @@ class InVariates(Curvature):
         self.pairs = slice(pairs), slice(split, split + pairs)
         (self.correlations,) = self._cast(point.sigma[:, None])
         self.metrics = [product(basis.T, basis) for basis in (self.u, self.v)]
-        gram = torch.block_diag(*self.metrics).mul_(-self.problem.ridge)
-        gram.diagonal().add_(1 - VARIATES_VARIANCE)
-        for own, other in (self.pairs, self.pairs[::-1]):
-            gram[own, other].diagonal().copy_(point.sigma)
-        if torch.linalg.cholesky_ex(gram).info:
-            raise _NoBasisError
-        self.factors = [torch.linalg.lu_factor(m) for m in (self.variates, self.u, self.v)]
+        # `T^T T` is inverted through its first block and that block's Schur complement.
+        first, second = (-self.problem.ridge * metric for metric in self.metrics)
+        self.first = _bounded_inverse(first)
+        second[:pairs, :pairs] -= (
+            self.first[:pairs, :pairs] * self.correlations * self.correlations.T
+        )
+        self.schur = _bounded_inverse(second)
+        views = zip(*map(self.problem.views, (*self._cast(point.b), self.variates)), strict=True)
+        self.inverse_bases = [  # transposed; a basis whitens its view's covariance
+            product(view.T, variates).add_(basis, alpha=self.problem.ridge)
+            for (view, variates), basis in zip(views, (self.u, self.v), strict=True)
+        ]
 
         self.roots = self.top.T.sqrt()
         stiff = torch.cat([self.metrics[0][:, :k], -self.metrics[1][:, :k]]) * self.roots
@@ -115,11 +130,15 @@ class InVariates(Curvature):
         self.woodbury = product(stiff, torch.cholesky_inverse(cholesky(core, self.problem.mu)))
 
     def to_residual(self, gradient: Tensor) -> Tensor:
-        solve, (variates, *bases) = torch.linalg.lu_solve, self.factors
-        views = zip(bases, self.problem.views(gradient.to(self.dtype)), strict=True)
-        canonical = torch.cat([solve(*basis, view.T).T for basis, view in views], 1)
-        residual: Tensor = solve(*variates, canonical).contiguous()
-        return residual
+        overlaps = self.problem.views(product(self.variates.T, gradient.to(self.dtype)))
+        x, y = torch.cat(list(map(product, overlaps, self.inverse_bases)), 1).tensor_split(
+            [self.problem.split]
+        )
+        pairs = self.pairs[0]
+        y[pairs] -= self.correlations * product(self.first[pairs], x)
+        y = product(self.schur, y)
+        x[pairs] -= self.correlations * y[pairs]
+        return torch.cat([product(self.first, x), y])
 
     def to_step(self, direction: Tensor) -> Tensor:
         on_x, on_y = self.problem.views(product(self.variates, direction[0]))

@@ -8,6 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# `eigh` of the whitened cross-covariance's square pays from this width on. Its singular vectors are
+# off by float64's rounding over the least squared correlation.
+EIGH_WIDTH = 64
+LEAST_SQUARE = 1e-7
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -38,11 +43,25 @@ def whiten(xx: Tensor, yy: Tensor, xy: Tensor, ridge: float) -> tuple[Tensor, Te
     return solve(right.mT, solve(left, xy, upper=False), upper=True, left=False), left, right
 
 
-def canonical_directions(p: Tensor, q: Tensor, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+def _svd(whitened: Tensor, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """By the faster `eigh` where the tolerance can spare the digits that squaring loses.
+
+    Only at full rank is it worth trying: there the descent pushes every correlation off zero.
+    """
+    if problem.tolerance >= 1e-7 and problem.rank == max(whitened.shape) >= EIGH_WIDTH:
+        squares, u = torch.linalg.eigh(whitened @ whitened.T)
+        if squares[0] > LEAST_SQUARE:
+            u, sigma = u.flip(1), squares.flip(0).sqrt()
+            return u, sigma, u.T @ whitened / sigma[:, None]
+    u, sigma, vt = torch.linalg.svd(whitened)
+    return u, sigma, vt
+
+
+def canonical_directions(problem: Problem, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Full bases `U`, `V` that whiten the views and make `U^T P^T Q V` diagonal."""
     solve = torch.linalg.solve_triangular
-    whitened, left, right = whiten(p.T @ p, q.T @ q, p.T @ q, ridge)
-    u, sigma, vt = torch.linalg.svd(whitened)
+    whitened, left, right = whiten(p.T @ p, q.T @ q, p.T @ q, problem.ridge)
+    u, sigma, vt = _svd(whitened, problem)
     return solve(left.T, u, upper=True), sigma, solve(right.T, vt.T, upper=True)
 
 
@@ -56,7 +75,7 @@ class Point:
     def __init__(self, problem: Problem, b: Tensor) -> None:
         self.problem, self.b = problem, b
         p, q = problem.views(b)
-        self.u, sigma, self.v = canonical_directions(p, q, problem.ridge)
+        self.u, sigma, self.v = canonical_directions(problem, p, q)
         self.pu, self.qv = p @ self.u, q @ self.v
         self.sigma = sigma
 

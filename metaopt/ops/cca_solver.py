@@ -96,7 +96,10 @@ def solve(covariance: Tensor, count: float, settings: Settings) -> tuple[Tensor,
     problem = Problem(
         root, settings.split, rank, settings.mu(count), settings.ridge, settings.tolerance
     )
-    point, steps = minimize(problem, root + root @ _nudge(spread / scale))
+    try:
+        point, steps = minimize(problem, root + root @ _nudge(spread / scale))
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return shift, state, covariance.new_tensor([0, math.nan])  # The ridge is lost in rounding.
     report = covariance.new_tensor([steps, point.residual])
     if not point.residual <= ACCEPTABLE_RESIDUAL:
         return shift, state, report

@@ -175,6 +175,13 @@ def test_an_unconverged_solve_raises():
     assert layer.num_batches_tracked == 0
 
 
+@pytest.mark.usefixtures("cca_backend")
+def test_a_ridge_that_is_lost_in_rounding_raises():
+    x, y = (1e9 * view for view in related_views(6, 16, 16))
+    with pytest.raises(RuntimeError, match="raise lam or ridge, or use normalize=True"):
+        cca_prox(x, y, normalize=False)
+
+
 def test_a_failed_eval_solve_raises_every_time(trained):
     layer, x, y = trained
     layer.lam = 1e-30

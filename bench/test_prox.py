@@ -13,10 +13,16 @@ from metaopt.nn import LaplacianProx, Prox
 NODES, DEGREE, COLUMNS = 50_000, 10, 16
 
 
-def measure(benchmark, group, name, step, z):
+def measure(benchmark, group, name, step, z, once=False):
     """The floor is one read and one write of `z` in each direction."""
-    first, floor = seconds(completed(step, z.device)), 4 * z.nbytes / peak_bandwidth(z.device)
-    record(benchmark, group, name, step, z.device, first=first, floor=floor, budget=0.5)
+    call, floor = completed(step, z.device), 4 * z.nbytes / peak_bandwidth(z.device)
+    if once:
+        benchmark.group = group
+        benchmark.extra_info.update(
+            name=name, first=benchmark.pedantic(seconds, (call,)), floor=floor
+        )
+    else:
+        record(benchmark, group, name, step, z.device, first=seconds(call), floor=floor, budget=0.5)
 
 
 @pytest.mark.parametrize("name", ["metaopt", "scipy"])
@@ -48,7 +54,8 @@ def test_sparse_graph(benchmark, name, device):
 def test_nearest_neighbor_graph(benchmark, rows, device):
     z, layer = torch.randn(rows, COLUMNS, device=device, requires_grad=True), LaplacianProx()
     group = f"LaplacianProx, neighbours among {rows:,} rows"
-    measure(benchmark, group, "metaopt", lambda: torch.autograd.grad(layer(z), z, z), z)
+    once = rows == NODES  # it takes seconds
+    measure(benchmark, group, "metaopt", lambda: torch.autograd.grad(layer(z), z, z), z, once)
 
 
 def test_general_regularizer(benchmark, device):

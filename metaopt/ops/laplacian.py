@@ -10,13 +10,29 @@ from metaopt.ops.batching import define
 from metaopt.ops.precision import no_autocast
 
 # How many distances the neighbour search holds at once.
-DISTANCES_AT_ONCE = 1 << 21
+DISTANCES_AT_ONCE = 1 << 20
+# How many of them it dismisses at once.
+BLOCK = 32
 # Beyond this condition number, even float64 loses the identity in `I + L / lam`.
 MAX_CONDITION = 1e12
 
 
 def _fake_neighbors(z: Tensor, count: int) -> Tensor:
     return z.new_empty((*z.shape[:-1], count), dtype=torch.long)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """The indices of `topk`. They lie in the blocks with the largest maxima, which come cheaply."""
+    blocks = values.shape[-1] // BLOCK
+    if blocks < 4 * count or not count:
+        return values.topk(count).indices
+    # A block's members are `blocks` apart, so that its maximum is taken across vectors.
+    maxima = values[..., : BLOCK * blocks].unflatten(-1, (BLOCK, blocks)).amax(-2)
+    index = torch.arange(values.shape[-1], device=values.device)
+    members = maxima.topk(count).indices.unsqueeze(-1) + index[: BLOCK * blocks : blocks]
+    rest = index[BLOCK * blocks :].expand(*values.shape[:-1], -1)
+    candidates = torch.cat([members.flatten(-2), rest], -1)
+    return candidates.gather(-1, values.gather(-1, candidates).topk(count).indices)
 
 
 def _nearest_neighbors(z: Tensor, count: int) -> Tensor:
@@ -30,7 +46,7 @@ def _nearest_neighbors(z: Tensor, count: int) -> Tensor:
     for start in range(0, rows, chunk):
         closeness = with_one[..., start : start + chunk, :] @ with_square.mT
         closeness.diagonal(start, -2, -1).fill_(-math.inf)
-        result[..., start : start + chunk, :] = closeness.topk(count).indices
+        result[..., start : start + chunk, :] = _largest(closeness, count)
     return result
 
 

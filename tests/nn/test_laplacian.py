@@ -143,3 +143,9 @@ def test_loops_of_any_weight_count_for_nothing(device):
 def test_an_unusable_graph_is_named(graph, message):
     with pytest.raises((TypeError, ValueError), match=message):
         laplacian_prox(torch.randn(3, 2), graph)
+
+
+def test_the_search_in_blocks_finds_the_nearest(device):
+    z = torch.randn(2, 1301, 3, dtype=torch.float64, device=device)
+    expected = torch.cdist(z, z).topk(6, largest=False).indices[..., 1:]
+    assert_close(ops.nearest_neighbors(z, 5), expected)

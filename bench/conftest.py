@@ -25,13 +25,12 @@ def _seed():
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    groups = defaultdict(dict)
+    groups = defaultdict(lambda: defaultdict(list))
     for run in config._benchmarksession.benchmarks:
         if "name" in run.extra_info and run.stats.data:
-            time, info = groups[run.group].get(
-                run.extra_info["name"], (run.stats.q1, run.extra_info)
+            groups[run.group][run.extra_info["name"]].append(
+                run.extra_info | {"time": run.stats.q1}
             )
-            groups[run.group][info["name"]] = min(time, run.stats.q1), info
     if not groups:
         return
     device = torch.device(config.getoption("--device"))
@@ -41,10 +40,13 @@ def pytest_terminal_summary(terminalreporter, config):
     write("| workload | implementation | ms | first call, s | speed-up | floor, ms | of floor |")
     write("|---|---|---|---|---|---|---|")
     for group, rows in groups.items():
-        peers = [time for time, info in rows.values() if not info["name"].startswith("metaopt")]
-        for time, info in rows.values():
-            is_ours = info["name"].startswith("metaopt")
-            cells = [group, info["name"], f"{time * 1e3:.3g}", f"{info['first']:.2g}"]
-            cells.append(f"{min(peers) / time:.2f}x" if peers and is_ours else "")
-            cells += [f"{info['floor'] * 1e3:.3g}", f"{info['floor'] / time:.0%}"]
+        times = {name: min(turn["time"] for turn in turns) for name, turns in rows.items()}
+        floor = min(turn["floor"] for turns in rows.values() for turn in turns)
+        peers = [time for name, time in times.items() if not name.startswith("metaopt")]
+        for name, time in times.items():
+            cells = [group, name, f"{time * 1e3:.3g}", f"{rows[name][0]['first']:.2g}"]
+            cells.append(
+                f"{min(peers) / time:.2f}x" if peers and name.startswith("metaopt") else ""
+            )
+            cells += [f"{floor * 1e3:.3g}", f"{floor / time:.0%}"]
             write(f"| {' | '.join(cells)} |")

@@ -56,7 +56,6 @@ def peak_flops(device):
     )
 
 
-@cache
 def peak_bandwidth(device):
     """Bytes read plus bytes written in a second, on tensors far larger than any cache."""
     a, b = torch.ones(2, 100_000_000, device=device)

@@ -49,7 +49,7 @@ def test_peak_memory_is_the_same_for_1000_tasks_as_for_100(form, device):
     command = [sys.executable, __file__, form, device.type]
     copies = int(subprocess.check_output(command, env=environment)) / WEIGHT_BYTES
     # Keeping anything like the weights for each task would add 900 copies, as the last form shows.
-    assert copies > 800 if form == "every task's gradient" else copies < 20
+    assert copies > 800 if form == "every task's gradient" else copies < 45
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class FaultMonitor:
         if flag.is_cpu:
             return bool(flag)
         if flag.device not in self._pending:
-            self._pending[flag.device] = flag.new_zeros(1), HostMirror()
+            with torch.inference_mode(False):  # later calls write to it from outside that mode
+                self._pending[flag.device] = flag.new_zeros(1), HostMirror()
         seen, mirror = self._pending[flag.device]
         if mirror.read(seen.bitwise_or_(flag)) != [1]:
             return False

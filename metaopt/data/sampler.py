@@ -11,7 +11,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from metaopt._checks import check_count, check_seed
 from metaopt.data.tasks import Tasks
 
-_MOST_WORKERS = 1024
+# Places in the shared state. From the last on, it says for each worker whether it has started.
+_SEED, _EPOCH, _START, _HAS_WORKERS, _STARTED = range(5)
+_MOST_WORKERS = 500
 
 
 class TaskSampler(IterableDataset[Tasks], ABC):
@@ -25,17 +27,12 @@ class TaskSampler(IterableDataset[Tasks], ABC):
     def __init__(self, tasks_per_batch: int, batches: int, seed: int) -> None:
         self.tasks_per_batch = check_count("tasks_per_batch", tasks_per_batch)
         self.batches = check_count("batches", batches)
-        is_distributed = dist.is_available() and dist.is_initialized()
-        rank, ranks = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
-        if tasks_per_batch < ranks:
-            raise ValueError(f"tasks_per_batch={tasks_per_batch} cannot feed {ranks} ranks")
-        self._share = slice(rank * tasks_per_batch // ranks, (rank + 1) * tasks_per_batch // ranks)
+        self._rank, self._ranks = 0, 1
         self._position = 0  # of the iteration under way
         # DataLoader workers hold copies of the sampler, and see changes only through shared memory.
-        self._stream = torch.tensor([check_seed(seed), 0, 0], device="cpu")  # seed, epoch, start
-        self._has_started = torch.zeros(_MOST_WORKERS, dtype=torch.bool, device="cpu")
-        self._is_read_by_workers = torch.tensor(False, device="cpu")
-        self._share_memory()
+        with torch.inference_mode(False):
+            self._shared = torch.zeros(_STARTED + _MOST_WORKERS, dtype=torch.int64, device="cpu")
+        self._shared.share_memory_()[_SEED] = check_seed(seed)
 
     @abstractmethod
     def draw(self, generator: np.random.Generator, share: slice) -> Tasks:
@@ -47,47 +44,55 @@ class TaskSampler(IterableDataset[Tasks], ABC):
     def __iter__(self) -> Iterator[Tasks]:
         worker = get_worker_info()
         offset, stride = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        self._is_read_by_workers.fill_(worker is not None)
-        seed, epoch, start = self._stream.tolist()
-        if self._has_started[offset]:
+        share, started = self._own_share(), self._shared[_STARTED + offset :: stride]
+        seed, epoch, start, _ = self._shared[:_STARTED].tolist()
+        if started[0]:
             start = 0  # seek() applies to one iteration
-        self._has_started[offset::stride] = True
+        started.fill_(1)
+        self._shared[_HAS_WORKERS] = worker is not None
         for index in range(start + offset, self.batches, stride):
-            tasks = self.draw(np.random.default_rng([seed, epoch, index]), self._share)
+            tasks = self.draw(np.random.default_rng([seed, epoch, index]), share)
             self._position = index + 1
             yield tasks
         self._position = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Switches to another stream. Without this, every iteration repeats the same batches."""
-        if check_count("epoch", epoch, least=0) != self._stream[1]:
-            self._stream[1] = epoch
+        if check_count("epoch", epoch, least=0) != self._shared[_EPOCH]:
+            self._shared[_EPOCH] = epoch
             self.seek(0)
 
     def seek(self, batch: int) -> None:
-        """Makes the next iteration start at this batch."""
-        self._stream[2] = self._position = check_count("batch", batch, least=0)
-        self._has_started.zero_()
-        self._is_read_by_workers.zero_()
+        """Makes the next iteration, and only that one, start at this batch."""
+        self._shared[_START] = self._position = check_count("batch", batch, least=0)
+        self._shared[_HAS_WORKERS:] = 0
 
     def state_dict(self) -> dict[str, int]:
-        if self._is_read_by_workers:
+        seed, epoch, _, has_workers = self._shared[:_STARTED].tolist()
+        if has_workers:
             raise RuntimeError(
                 "DataLoader workers read copies of this sampler, so it does not know its position: "
                 "save the number of batches you have used, and resume with seek(batch)"
             )
-        seed, epoch, _ = self._stream.tolist()
         return {"seed": seed, "epoch": epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        seed_and_epoch = torch.tensor([state["seed"], state["epoch"]])
+        seed, epoch = state["seed"], state["epoch"]
         self.seek(state["position"])
-        self._stream[:2] = seed_and_epoch
+        self._shared[_SEED], self._shared[_EPOCH] = seed, epoch
+
+    def __getstate__(self) -> dict[str, object]:
+        self._own_share()  # a spawned worker has no process group to ask
+        return vars(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._share_memory()
+        self._shared.share_memory_()
 
-    def _share_memory(self) -> None:
-        for tensor in (self._stream, self._has_started, self._is_read_by_workers):
-            tensor.share_memory_()
+    def _own_share(self) -> slice:
+        if dist.is_available() and dist.is_initialized():
+            self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        count, rank, ranks = self.tasks_per_batch, self._rank, self._ranks
+        if count < ranks:
+            raise ValueError(f"tasks_per_batch={count} cannot feed {ranks} ranks")
+        return slice(rank * count // ranks, (rank + 1) * count // ranks)

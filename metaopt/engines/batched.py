@@ -40,7 +40,7 @@ class BatchedRuns(Runs):
     def _holding(self, weights: Weights, buffers: Buffers) -> Iterator[Weights]:
         leaves = [weight.detach().requires_grad_() for weight in weights]
         self._values.update(zip(self._params, leaves, strict=True))
-        for _, _, buffer in self._slots:
+        for buffer in (slot.buffer for slot in self._slots):
             # Counters stay unbatched, because layers read them as Python numbers.
             if buffer.is_floating_point():
                 value = buffers.get(buffer, buffer).expand(*self.shape, *buffer.shape)

@@ -1,14 +1,12 @@
 """Keeps a model's buffers, such as running statistics, from leaking between passes."""
 
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
-from torch.nn.modules.module import _global_forward_pre_hooks
+
+from metaopt.engines.module_watch import ModuleWatch
 
 
 class BufferSlot(NamedTuple):
@@ -17,6 +15,8 @@ class BufferSlot(NamedTuple):
     owner: nn.Module
     name: str
     buffer: Tensor
+    attributes: dict[str, object]
+    """The owner's when the slot was made, if the buffer is not persistent."""
 
     def read(self) -> Tensor | None:
         return self.owner._buffers.get(self.name)
@@ -32,13 +32,19 @@ class BufferSlot(NamedTuple):
         now = self.read()
         if now is None or now.shape != shape:
             return True
-        return now is not held and self.name in self.owner._non_persistent_buffers_set
+        current = vars(self.owner)
+        return now is not held and any(current.get(k) is not v for k, v in self.attributes.items())
 
 
 def buffer_slots(modules: Iterable[nn.Module]) -> list[BufferSlot]:
     """Leaves out what a forward pass cannot update: lazy, sparse and expanded buffers."""
     return [
-        BufferSlot(module, name, buffer)
+        BufferSlot(
+            module,
+            name,
+            buffer,
+            vars(module).copy() if name in module._non_persistent_buffers_set else {},
+        )
         for module in modules
         for name, buffer in module._buffers.items()
         if buffer is not None
@@ -91,44 +97,20 @@ class BufferChanges:
         self._sums[buffer] = change.detach() if total is None else total + change.detach()
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.guards: list[BufferGuard] = []
-
-
-_thread = _ThreadState()
-_guarded: set[int] = set()  # the ids of modules, in a form that compiled code can read
-
-
-class BufferGuard:
-    """Remembers the buffers of every module that this thread calls, so they can be put back.
-
-    An optimizer knows no modules, so the guard finds them through a temporary global hook. If its
-    block raises, it restores the buffers.
-    """
+class BufferGuard(ModuleWatch):
+    """Remembers the buffers of the modules called in its block, and restores them if it raises."""
 
     def __init__(self) -> None:
-        self._seen: set[nn.Module] = set()
+        super().__init__()
         self._saved: list[tuple[BufferSlot, Tensor]] = []
 
-    def __enter__(self) -> "BufferGuard":
-        _thread.guards.append(self)
-        _set_hook(True)
-        return self
+    def meet(self, modules: list[nn.Module]) -> None:
+        self._saved += [(slot, slot.buffer.detach().clone()) for slot in buffer_slots(modules)]
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        _thread.guards.remove(self)
-        _set_hook(has_guards())
-        _guarded.difference_update(map(id, self._seen))
+        super().__exit__(error_type)
         if error_type is not None:
             self.restore()
-
-    def save(self, module: nn.Module) -> None:
-        if module not in self._seen:
-            unseen = [each for each in module.modules() if each not in self._seen]
-            self._seen.update(unseen)
-            _guarded.update(map(id, unseen))
-            self._saved += [(slot, slot.buffer.detach().clone()) for slot in buffer_slots(unseen)]
 
     def restore(self) -> None:
         for slot, before, _ in self._changes():
@@ -152,38 +134,3 @@ class BufferGuard:
             after = slot.read()
             if after is not None and not slot.is_rebuilt(slot.buffer, before.shape):
                 yield slot, before, after
-
-
-@_disable_dynamo  # unlike torch.compiler.disable, this does not import the compiler
-def _save(module: nn.Module) -> None:
-    for guard in _thread.guards:
-        guard.save(module)
-
-
-def _before_forward(module: nn.Module, _: object) -> None:
-    # Saving breaks a compiled graph, so there it is left to modules that have unsaved buffers.
-    if not torch.compiler.is_compiling() or (module._buffers and id(module) not in _guarded):
-        _save(module)
-
-
-def _set_hook(is_on: bool) -> None:
-    # torch.compile guards on a hook's key, and registering would give it a new one at every step.
-    key = -threading.get_ident()
-    if is_on:
-        _global_forward_pre_hooks[key] = _before_forward
-    else:
-        _global_forward_pre_hooks.pop(key, None)
-
-
-def has_guards() -> bool:
-    return bool(_thread.guards)
-
-
-@contextmanager
-def guards_paused() -> Iterator[None]:
-    """For the engines, which work on copies of the buffers and treat any hook as an obstacle."""
-    _set_hook(False)
-    try:
-        yield
-    finally:
-        _set_hook(has_guards())

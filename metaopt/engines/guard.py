@@ -49,7 +49,9 @@ class Guard:
         for module in survey.modules:
             _check_special_methods(type(module))
             self._watch_attribute(module, "__class__")
-            for name in _REGISTRIES:
+            # These two keep plain values as attributes, and read them by key.
+            is_keyed = isinstance(module, nn.ParameterDict | nn.ParameterList)
+            for name in vars(module) if is_keyed else _REGISTRIES:
                 self._watch_entry(vars(module), name)
         self._follow_attribute("forward")
         if not isinstance(survey.loss_fn, nn.Module):
@@ -75,6 +77,7 @@ class Guard:
         return [
             *map(dict.get, self._dicts, self._keys, repeat(_ABSENT)),
             *map(getattr, self._owners, self._names, repeat(_ABSENT)),
+            *chain.from_iterable(filter(None, self._registries)),
             *chain.from_iterable(map(_VALUES, filter(None, self._registries))),
         ]
 
@@ -106,7 +109,7 @@ class Guard:
         if function in self._followed:
             return
         self._followed.add(function)
-        if function.__kwdefaults__:
+        if function.__kwdefaults__ or vars(function):
             raise _Opaque
         self._watch_attribute(function, "__code__")  # reloading replaces it in place
         self._follow_value(self._watch_attribute(function, "__defaults__"))
@@ -133,6 +136,9 @@ class Guard:
             return
         self._followed.add(name)
         is_known = name in TRACED_NAMES or name in ("nn", "functional")
+        for namespace in _NAMESPACES:
+            if name in vars(namespace):
+                self._watch_entry(vars(namespace), name)
         for module in self._survey.modules:
             is_known |= any(name in vars(module)[registry] for registry in _REGISTRIES)
             value = getattr_static(module, name, _ABSENT)

@@ -30,7 +30,7 @@ class SingleRun(Runs):
         values = dict(enumerate(self._point)) | dict(zip(self._adapting, weights, strict=True))
         originals = [param.data for param in params]
         self._slots = buffer_slots(self.job.survey.modules)
-        self._copies = {b: buffers.get(b, b).clone() for _, _, b in self._slots}
+        self._copies = {s.buffer: buffers.get(s.buffer, s.buffer).clone() for s in self._slots}
         try:
             for index, value in values.items():
                 params[index].data = value

@@ -11,9 +11,9 @@ from torch import Tensor
 from metaopt._trees import Tree, index_tensors, join_trees, signature, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines import batched, costs, fused, loop
-from metaopt.engines.buffers import guards_paused, has_guards
 from metaopt.engines.goals import goal_of
 from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights, combine
+from metaopt.engines.module_watch import is_watched, watches_paused
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Buffers
 from metaopt.ops.mlp import FusedMlp, Goal
@@ -196,12 +196,12 @@ def _environment(job: Job, tasks: Tasks, engine: str) -> AbstractContextManager[
             )
     survey = job.survey
     is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    if is_recording and not (has_guards() or survey.is_compiled or survey.is_recurrent):
+    if is_recording and not (is_watched() or survey.is_compiled or survey.is_recurrent):
         return nullcontext()
     stack = ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
-    stack.enter_context(guards_paused())
+    stack.enter_context(watches_paused())
     if survey.is_compiled:
         # A compiled graph can be neither traced, nor batched, nor differentiated twice.
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -65,6 +65,8 @@ class _Tracer(TorchFunctionMode):
         try:
             if not torch.is_grad_enabled():
                 raise Unsupported("without gradients")
+            if torch.is_autocast_enabled(self.device.type):
+                raise Unsupported("under autocast")
             return _HANDLERS[func](self, *args, **(kwargs or {}))
         except (KeyError, TypeError, Unsupported) as error:
             name = getattr(func, "__name__", func)

@@ -42,6 +42,8 @@ class VarianceReduced(Optimizer):
         super().add_param_group(param_group)
         try:
             self._check_groups()
+            if len(set(param_group["params"])) < len(param_group["params"]):
+                raise ValueError("a parameter is listed twice, and would be stepped twice")
             for param in param_group["params"]:
                 is_supported = param.dtype in _DTYPES and param.layout is torch.strided
                 if param.requires_grad and not is_supported:

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from metaopt.engines.module_watch import ModuleWatch
 from metaopt.learners.closure import Gradients
 from metaopt.ops.multi_tensor import swap_
 
@@ -51,6 +53,42 @@ def take_gradients(params: list[Tensor]) -> Gradients:
 def put_gradients(params: list[Tensor], gradients: Gradients) -> None:
     for param in params:
         param.grad = gradients.get(id(param))
+
+
+class Bystanders(ModuleWatch):
+    """Keeps the gradients of its block from the parameters that no optimizer there has claimed.
+
+    Another optimizer's parameters would otherwise get both points' gradients.
+    """
+
+    _claimed: ClassVar[set[int]] = set()
+
+    def __init__(self, own: list[Tensor]) -> None:
+        super().__init__()
+        self._own = set(map(id, own))
+        self._params: dict[int, Tensor] = {}
+        self._gradients: Gradients = {}
+
+    def meet(self, modules: list[nn.Module]) -> None:
+        found = {
+            id(param): param
+            for module in modules
+            for param in module.parameters(recurse=False)
+            if param.requires_grad
+            and id(param) not in self._claimed
+            and id(param) not in self._params
+        }
+        self._params |= found
+        self._gradients |= take_gradients(list(found.values()))
+
+    def __enter__(self) -> "Bystanders":
+        self._claimed.update(self._own)
+        return super().__enter__()
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        super().__exit__(error_type)
+        self._claimed.difference_update(self._own)
+        put_gradients(list(self._params.values()), self._gradients)
 
 
 class GradientWatch:

@@ -15,6 +15,7 @@ from metaopt.learners.closure import Gradients, MetaClosure
 from metaopt.ops.multi_tensor import discount_
 from metaopt.optim.base import VarianceReduced
 from metaopt.optim.passes import (
+    Bystanders,
     GradientWatch,
     holding,
     put_gradients,
@@ -174,7 +175,8 @@ class _Storm(VarianceReduced):
 
     @contextmanager
     def _at_previous_point(self, params: list[Tensor]) -> Iterator[None]:
-        with rehearsal(params[0].device), holding(params, self._previous_weights()):
+        previous = self._previous_weights()
+        with rehearsal(params[0].device), holding(params, previous), Bystanders(params):
             yield
 
     def _discounted(self, gradients: Gradients) -> Gradients:
@@ -211,7 +213,8 @@ class _Storm(VarianceReduced):
             raise self._misuse("no backward pass at the current weights came after previous()")
         if not (pair.are_intact if pair.passes else pair.are_in_place()):
             raise self._misuse(
-                "the gradients were zeroed or changed between previous() and the current pass"
+                "the gradients were zeroed or replaced between previous() and the current pass (a "
+                "learner's closure replaces them: pass it to step() instead)"
             )
         if pair.passes and self._previous_passes not in (0, pair.passes):
             raise self._misuse(

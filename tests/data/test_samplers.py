@@ -98,12 +98,13 @@ def test_workers_share_the_stream(make, persistent):
 
 
 def test_ranks_share_each_batch(make, monkeypatch):
-    whole, shares = stream(make()), []
+    sampler = make()
+    whole, shares = stream(sampler), []
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 3)
     for rank in range(3):
         monkeypatch.setattr(dist, "get_rank", lambda rank=rank: rank)
-        shares.append(stream(make()))
+        shares.append(stream(sampler))
     assert_equal([torch.cat(batch) for batch in zip(*shares, strict=True)], whole)
 
 

@@ -368,6 +368,46 @@ def test_embeddings(options):
             learner(tasks)
 
 
+def test_what_a_model_records_are_real_values():
+    def forward(m, x):
+        m.log.append(x)
+        return plain(m, x)
+
+    model, tasks = Net(forward), random_tasks()
+    model.log = []
+    metaopt.Reptile(model, F.mse_loss, inner_steps=1)(tasks)
+    assert_equal(torch.stack(model.log[-4:]), tasks.support_x)
+    assert_equal(torch.stack(model.log[:-4]), tasks.support_x[: len(model.log) - 4])
+
+
+def test_renamed_modules_and_patched_functions_are_noticed(monkeypatch):
+    class Headed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleDict({"used": nn.Linear(3, 2), "new": nn.Linear(3, 2)})
+
+        def forward(self, x):
+            return F.silu(self.heads["used"](x))
+
+    model, tasks = Headed().double(), random_tasks()
+    learner = metaopt.Reptile(model, F.mse_loss, 0.1, 2)
+    for change in [
+        lambda: None,
+        lambda: model.heads.update(
+            {"old": model.heads.pop("used"), "used": model.heads.pop("new")}
+        ),
+        lambda: monkeypatch.setattr(F, "silu", torch.tanh),
+    ]:
+        change()
+        check_against_plain_training(learner, tasks, "fused")
+
+
+def test_autocast_inside_the_model_is_not_fused():
+    model = Net(torch.autocast("cpu", torch.bfloat16)(lambda m, x: plain(m, x).float())).float()
+    learner = metaopt.Reptile(model, F.mse_loss)
+    assert "under autocast" in learner.explain(random_tasks(dtype=torch.float32))
+
+
 def test_queries_are_traced_on_their_own():
     model, tasks = Net(lambda m, x: plain(m, x) if len(x) == 6 else m.b(m.a(x))), random_tasks()
     assert "other layers" in metaopt.MAML(model, F.mse_loss).explain(tasks)

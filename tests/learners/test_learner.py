@@ -214,6 +214,19 @@ def test_a_users_own_rule_runs_on_a_general_engine():
     assert "does not know this learner's rule" in learner.explain(tasks)
 
 
+def test_a_rule_that_changes_the_model_between_primitives_is_not_fused():
+    class Switching(metaopt.Learner):
+        def meta_gradient(self, runs):
+            self.model[1].negative_slope = 0.5
+            adapted = runs.adapt()
+            self.model[1].negative_slope = 0.1
+            return runs.evaluate(adapted.weights)
+
+    model, tasks = metaopt.models.mlp([3, 5, 2], nn.LeakyReLU).double(), random_tasks()
+    losses = [Switching(model, F.mse_loss, 0.1, engine=name)(tasks) for name in ("auto", "loop")]
+    assert_equal(*losses, 1e-12)
+
+
 def test_adapt_copies_a_model_with_the_old_spectral_norm():
     model, (x, y) = small_mlp(), random_batch()
     nn.utils.spectral_norm(model[0])

@@ -358,6 +358,12 @@ def test_bad_specific_hyperparameters_are_named(construct, option):
         construct(small_mlp().parameters(), lr=0.1, **option)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_is_refused(form):
+    with pytest.raises(ValueError, match="listed twice"):
+        form([nn.Parameter(torch.ones(2))] * 2)
+
+
 def test_complex_parameters_and_mixed_devices_are_refused(form):
     with pytest.raises(ValueError, match="complex"):
         form([nn.Parameter(torch.ones(2, dtype=torch.complex64))])

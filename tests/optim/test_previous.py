@@ -21,6 +21,7 @@ from tests.helpers import (
     normalised_mlp,
     nothing_changes,
     random_batch,
+    random_tasks,
     small_mlp,
     step_with_closure,
     step_with_previous,
@@ -201,6 +202,53 @@ def test_even_the_first_step_needs_a_second_gradient():
     backward(model)
     with pytest.raises(RuntimeError, match="no gradient at the previous weights"):
         STORM(model.parameters(), 0.1).step()
+
+
+@FORMS
+def test_another_optimizers_parameters_get_the_current_gradient_alone(step):
+    model = small_mlp()
+    optimizer = STORM(model[0].parameters(), 0.1)
+    for _ in range(3):
+        x, y = random_batch()
+        (expected,) = torch.autograd.grad(F.mse_loss(model(x), y), model[2].weight)
+        model[2].zero_grad()
+        step(model, optimizer, x, y)
+        assert_equal(model[2].weight.grad, expected)
+
+
+def test_two_optimizers_can_share_one_previous_pass():
+    model = small_mlp()
+    twin = copy.deepcopy(model)
+    first, second, whole = (STORM(m.parameters(), 0.1) for m in (model[0], model[2], twin))
+    for _ in range(3):
+        batch = random_batch()
+        model.zero_grad()
+        with first.previous(), second.previous():
+            backward(model, batch)
+        backward(model, batch)
+        first.step()
+        second.step()
+        step_with_closure(twin, whole, *batch)
+    assert_same_model(model, twin)
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.register_buffer("calls", torch.tensor(0.0), persistent=False)
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return super().forward(x)
+
+
+def test_a_reassigned_buffer_advances_once_a_step():
+    model, optimizer = started(Counting())
+    step_with_closure(model, optimizer, *random_batch())
+    learner = metaopt.Reptile(model, F.mse_loss)
+    optimizer.step(learner.closure(random_tasks()))
+    learner.predict(random_tasks(count=1))
+    assert model.calls == 3
 
 
 def test_blocks_do_not_nest():

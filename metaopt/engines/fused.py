@@ -10,10 +10,10 @@ from metaopt.engines.job import Chunk, Job, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.survey import Survey
 from metaopt.engines.tracing import trace, trace_model
-from metaopt.ops.library import has_kernels
+from metaopt.ops.library import KERNEL_DTYPES, has_kernels
 from metaopt.ops.mlp import FusedMlp, Goal, Network
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)
+_DTYPES = (*KERNEL_DTYPES, torch.int64)
 _MOST_PLANS = 32
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from metaopt.engines.job import Job, Outcome, Weights
+from metaopt.ops.precision import no_autocast
 
 Gradients: TypeAlias = dict[int, Tensor]
 """Gradients by the `id` of their parameter. Parameters that have none are left out."""
@@ -83,7 +84,7 @@ class _PerTaskLosses(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.autocast(weights.device.type, enabled=False):
+        with no_autocast(weights):
             return (
                 None,
                 None,

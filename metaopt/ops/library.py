@@ -18,6 +18,8 @@ if HAS_CUDA_KERNELS:
 
 operators = torch.ops.metaopt
 
+KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
 _LIBRARY = torch.library.Library("metaopt", "IMPL")
 _PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 

@@ -1,4 +1,4 @@
-"""The precision in which the proximal layers compute, and their large products."""
+"""The precision in which to compute, and the proximal layers' large products."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,6 +1,6 @@
 """The update that all the optimizers share, once they have their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,11 +10,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from metaopt._checks import check_non_negative
 from metaopt.learners.closure import Gradients
+from metaopt.ops.library import KERNEL_DTYPES
 from metaopt.ops.multi_tensor import OuterOperands, any_nonfinite, outer_step_
 from metaopt.optim.skips import SkipLog
 from metaopt.optim.state import Group, State, check_saved_state, fits, fitted_state, new_state
-
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 class VarianceReduced(Optimizer):
@@ -45,7 +44,7 @@ class VarianceReduced(Optimizer):
             if len(set(param_group["params"])) < len(param_group["params"]):
                 raise ValueError("a parameter is listed twice, and would be stepped twice")
             for param in param_group["params"]:
-                is_supported = param.dtype in _DTYPES and param.layout is torch.strided
+                is_supported = param.dtype in KERNEL_DTYPES and param.layout is torch.strided
                 if param.requires_grad and not is_supported:
                     raise ValueError(
                         f"{type(self).__name__} optimizes dense float32, float64, bfloat16 and "
@@ -111,6 +110,11 @@ class VarianceReduced(Optimizer):
                     if group[name] != first[name]:
                         raise ValueError(f"every parameter group must have the same {name}")
 
+    def _check_dense(self, gradients: Iterable[Tensor]) -> None:
+        for gradient in gradients:
+            if gradient.layout is not torch.strided:
+                raise ValueError(f"{type(self).__name__} does not support sparse gradients")
+
     def _check_saved_group(self, saved: Group) -> None:
         missing = self.defaults.keys() - saved.keys() - {"differentiable"}
         if missing or ("betas" in saved) != ("betas" in self.defaults):
@@ -163,9 +167,7 @@ class VarianceReduced(Optimizer):
         gradients = [*current.values(), *(previous or {}).values()]
         if not gradients:
             return None
-        for gradient in gradients:
-            if gradient.layout is not torch.strided:
-                raise ValueError(f"{type(self).__name__} does not support sparse gradients")
+        self._check_dense(gradients)
         skip = any_nonfinite(gradients)
         if overflow is not None:
             skip |= overflow.to(skip.device) != 0

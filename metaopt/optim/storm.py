@@ -182,8 +182,7 @@ class _Storm(VarianceReduced):
     def _discounted(self, gradients: Gradients) -> Gradients:
         if not self._needs_second_gradient():
             return {}
-        if any(gradient.layout is not torch.strided for gradient in gradients.values()):
-            raise ValueError(f"{type(self).__name__} does not support sparse gradients")
+        self._check_dense(gradients.values())
         for group in self.param_groups:
             if params := [param for param in group["params"] if id(param) in gradients]:
                 never = torch.zeros((), dtype=torch.int64, device=params[0].device)

@@ -2,15 +2,39 @@
 
 from metaopt import data, metrics, models, nn, optim
 from metaopt.data.tasks import Tasks
+from metaopt.engines.inner_optimizers import InnerAdam, InnerMomentum
 from metaopt.engines.task_loss import TaskLoss
 from metaopt.evaluation import Evaluation, evaluate
-from metaopt.learners import FOMAML, MAML, Learner, Reptile
+from metaopt.learners import (
+    ANIL,
+    BMG,
+    FOMAML,
+    IMAML,
+    MAML,
+    VFML,
+    Learner,
+    MetaCurvature,
+    MetaSGD,
+    MinibatchProx,
+    ProtoNet,
+    Reptile,
+)
 
 __all__ = [
+    "ANIL",
+    "BMG",
     "FOMAML",
+    "IMAML",
     "MAML",
+    "VFML",
     "Evaluation",
+    "InnerAdam",
+    "InnerMomentum",
     "Learner",
+    "MetaCurvature",
+    "MetaSGD",
+    "MinibatchProx",
+    "ProtoNet",
     "Reptile",
     "TaskLoss",
     "Tasks",

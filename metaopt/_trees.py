@@ -9,6 +9,10 @@ from torch.utils import _pytree as pytree
 Tree: TypeAlias = Any
 
 
+class Unstacked(list[Tree]):
+    """One tree for each task, where they differ in size."""
+
+
 def tensors_in(tree: Tree) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]

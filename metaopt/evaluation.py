@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from metaopt._trees import index_tensors
+from metaopt._trees import Unstacked, index_tensors
 from metaopt.data.tasks import Tasks
 from metaopt.learners.base import Learner
 
@@ -95,10 +95,9 @@ def _score(
     outputs = learner.predict(tasks, inner_steps)
     scores = []
     for index in range(len(tasks)):
-        output, y = (
-            tree[index] if tasks.is_ragged and tree is not None else index_tensors(tree, index)
-            for tree in (outputs, tasks.query_y)
-        )
+        output = outputs[index] if isinstance(outputs, Unstacked) else index_tensors(outputs, index)
+        y = tasks.query_y
+        y = y[index] if tasks.is_ragged and y is not None else index_tensors(y, index)
         score = torch.as_tensor(metric(output, y), dtype=torch.float64)
         if score.numel() != 1:
             raise ValueError(f"metric must return one number for a task, not {tuple(score.shape)}")

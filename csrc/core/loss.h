@@ -44,30 +44,57 @@ METAOPT_DEVICE T term_weight(const Team& team, const Loss& loss, const Predictio
   return scale / team.sum(batch.rows, [&](int row) { return T(batch.is_counted(row)); });
 }
 
+template <class T>
+METAOPT_DEVICE T row_peak(Matrix<T> values, int row, int cols) {
+  T largest = values(row, 0);
+  for (int col = 1; col < cols; ++col) largest = math::at_least(largest, values(row, col));
+  return largest;
+}
+
+template <class T>
+METAOPT_DEVICE T row_sum(Matrix<T> values, int row, int cols) {
+  T total = 0;
+  for (int col = 0; col < cols; ++col) total += values(row, col);
+  return total;
+}
+
+// Writes the softmax of the outputs, up to a factor in each row, to a matrix of their pitch.
+template <class Team, class T>
+METAOPT_DEVICE void exponentiate(const Team& team, const Prediction<T>& batch, Matrix<T> result) {
+  using V = typename Team::template Pack<T>;
+  const Matrix<T> logits = batch.outputs;
+  // Whole padded rows are written, so that the padding cannot grow from step to step.
+  team.for_each(batch.rows, [&](int row) {
+    const T shift = row_peak(logits, row, batch.cols);
+    for (int col = 0; col < logits.row_stride; ++col) result(row, col) = logits(row, col) - shift;
+  });
+  team.map_packs(
+      batch.rows * result.row_stride, [](V& z) { z = math::exp(z > T(0) ? V{} : z); }, result.data);
+}
+
+// Writes the gradient of the mean KL divergence from the distributions that exponentiate() has left
+// in the targets.
+template <class Team, class T>
+METAOPT_DEVICE void differentiate_divergence(const Team& team, const Prediction<T>& batch) {
+  const Matrix<T> gradient = batch.gradient;
+  exponentiate(team, batch, gradient);
+  team.for_each(batch.rows, [&](int row) {
+    const T own = 1 / (batch.rows * row_sum(gradient, row, batch.cols));
+    const T wanted = 1 / (batch.rows * row_sum(batch.targets, row, batch.cols));
+    for (int col = 0; col < gradient.row_stride; ++col) {
+      gradient(row, col) =
+          col < batch.cols ? own * gradient(row, col) - wanted * batch.targets(row, col) : T(0);
+    }
+  });
+}
+
 template <class Team, class T>
 METAOPT_DEVICE T cross_entropy(const Team& team, T weight, const Prediction<T>& batch,
                                bool needs_value) {
-  using V = typename Team::template Pack<T>;
   const Matrix<T> logits = batch.outputs, gradient = batch.gradient;
-  const auto peak = [&](int row) {
-    T largest = logits(row, 0);
-    for (int col = 1; col < batch.cols; ++col) largest = math::at_least(largest, logits(row, col));
-    return largest;
-  };
-  const auto mass = [&](int row) {
-    T total = 0;
-    for (int col = 0; col < batch.cols; ++col) total += gradient(row, col);
-    return total;
-  };
-
-  // Whole padded rows are written, so that the padding cannot grow from step to step.
-  team.for_each(batch.rows, [&](int row) {
-    const T shift = peak(row);
-    for (int col = 0; col < logits.row_stride; ++col) gradient(row, col) = logits(row, col) - shift;
-  });
-  team.map_packs(
-      batch.rows * gradient.row_stride, [](V& z) { z = math::exp(z > T(0) ? V{} : z); },
-      gradient.data);
+  const auto peak = [&](int row) { return row_peak(logits, row, batch.cols); };
+  const auto mass = [&](int row) { return row_sum(gradient, row, batch.cols); };
+  exponentiate(team, batch, gradient);
 
   const T value = !needs_value ? T(0) : weight * team.sum(batch.rows, [&](int row) {
     if (!batch.is_counted(row)) return T(0);
@@ -86,8 +113,8 @@ METAOPT_DEVICE T cross_entropy(const Team& team, T weight, const Prediction<T>& 
 
 // Writes the loss's gradient with respect to the outputs, and returns the loss if `needs_value`.
 template <class Team, class T>
-METAOPT_DEVICE T differentiate(const Team& team, const Loss& loss, const Prediction<T>& batch,
-                               bool needs_value) {
+METAOPT_OUTLINED METAOPT_DEVICE T differentiate(const Team& team, const Loss& loss,
+                                                const Prediction<T>& batch, bool needs_value) {
   using V = typename Team::template Pack<T>;
   const T weight = term_weight(team, loss, batch);
   const auto elementwise = [&](const auto& value, const auto& derivative) {

@@ -12,6 +12,9 @@ inline constexpr int kNoCopy = -1;
 // `to` = `from` - rate gradient, and `total` += gradient. So no gradient is ever stored on its own.
 struct Descent {
   int from, to, total;
+  // Whether what does not adapt is differentiated too: blocks that stay into layout.total, and the
+  // body's outputs into layout.feature_gradient.
+  bool is_complete = false;
 };
 
 template <class Team, class T>
@@ -44,8 +47,14 @@ struct Mlp {
   METAOPT_DEVICE void load(const Source* tensors) const {
     team.for_each(static_cast<int>(layout.size), [&](int i) { workspace[i] = 0; });
     team.once([&] { workspace[layout.one] = 1; });
+    read(tensors, layout.start);
+  }
+
+  // Fills a copy from those of the listed tensors that are not null.
+  METAOPT_OUTLINED METAOPT_DEVICE void read(const Source* tensors, int copy) const {
     for_each_block([&](const Block& block, int index) {
-      const Matrix<T> stored = in_copy(layout.start, block);
+      if (!tensors[index].data) return;
+      const Matrix<T> stored = in_copy(copy, block);
       tensors[index].visit([&](const auto* values) {
         for_each_element(block, [&](int row, int col, int flat) {
           stored(row, col) = static_cast<T>(values[flat]);
@@ -54,23 +63,55 @@ struct Mlp {
     });
   }
 
-  // Writes the summed gradients, times `scale`, to one slot of the caller's tensors, which are
-  // listed as for load(). Then it starts a new sum.
-  METAOPT_DEVICE void flush(T* const* tensors, int64_t slot, T scale) const {
+  // Writes a copy of summed gradients, times `scale`, to one slot of those of the listed tensors
+  // that are not null. Then it starts a new sum.
+  METAOPT_OUTLINED METAOPT_DEVICE void flush(T* const* tensors, int64_t slot, T scale,
+                                             int copy) const {
     for_each_block([&](const Block& block, int index) {
-      if (!block.adapts) return;
-      const Matrix<T> total = in_copy(layout.total, block);
+      if (!tensors[index]) return;
+      const Matrix<T> total = in_copy(copy, block);
       T* gradient = tensors[index] + slot * block.rows * block.cols;
       for_each_element(
           block, [&](int row, int col, int flat) { gradient[flat] = scale * total(row, col); });
     });
-    team.map_packs(layout.copy_size, [](V& total) { total = V{}; }, workspace + layout.total);
+    clear(copy);
+  }
+  METAOPT_DEVICE void flush(T* const* tensors, int64_t slot, T scale) const {
+    flush(tensors, slot, scale, layout.total);
+  }
+  METAOPT_DEVICE void clear(int copy) const {
+    team.map_packs(layout.copy_size, [](V& value) { value = V{}; }, workspace + copy);
   }
 
-  // Runs the first `rows` inputs through the weights in `copy`.
+  // f(rate, packs...) over the weights that adapt, with a pack from each of the given copies.
+  template <class F, class... Copies>
+  METAOPT_DEVICE void map_adapting(const F& f, Copies*... copies) const {
+    for_each_block([&](const Block& block, int) {
+      if (!block.adapts) return;
+      const T rate = static_cast<T>(block.rate);
+      team.map_packs(
+          block.rows * block.pitch, [=](auto&&... packs) { f(rate, packs...); },
+          copies + block.offset...);
+    });
+  }
+  METAOPT_DEVICE const T* reading(int copy) const { return workspace + copy; }
+  METAOPT_DEVICE T* writing(int copy) const { return workspace + copy; }
+
+  // Sets a copy to 1 at the weights that adapt. Its padding is left as it is.
+  METAOPT_DEVICE void mark_adapting(int copy) const {
+    for_each_block([&](const Block& block, int) {
+      const Matrix<T> marks = in_copy(copy, block);
+      team.for_each(block.rows, block.cols,
+                    [&](int row, int col) { marks(row, col) = block.adapts; });
+    });
+  }
+
+  // Runs the first `rows` inputs through the weights in `copy`. If the body has already seen these
+  // rows, its outputs stand.
   template <bool kKeepsBends = false>
-  METAOPT_DEVICE void forward(int rows, int copy) const {
-    for (int i = 0; i < depth; ++i) {
+  METAOPT_OUTLINED METAOPT_DEVICE void forward(int rows, int copy,
+                                               bool has_features = false) const {
+    for (int i = has_features ? layout.first_adapting : 0; i < depth; ++i) {
       const Layer& layer = layers[i];
       team.matmul(Product<T>{rows, layer.outputs, layer.inputs, inputs(i), weight(layer, copy),
                              outputs(i), bias(layer, copy)});
@@ -90,19 +131,39 @@ struct Mlp {
   }
 
   // Propagates upstream(depth - 1) back through the weights in `copy`, after forward().
-  METAOPT_DEVICE void backward(int rows, int copy, Descent descent) const {
-    for (int i = depth - 1; i >= layout.first_adapting; --i) {
-      const Layer& layer = layers[i];
-      const Matrix<T> delta = matrix(layer.slopes, layer.pitch);
-      if (layer.activation != Activation::kIdentity) {
-        team.map_packs(
-            rows * layer.pitch, [](V& slope, V gradient) { slope *= gradient; }, delta.data,
-            static_cast<const T*>(upstream(i).data));
-      }
-      if (i > layout.first_adapting) propagate(rows, layer, delta, copy, upstream(i - 1));
-      descend_weight(rows, layer, inputs(i), delta, descent);
-      descend_bias(rows, layer, delta, descent);
+  METAOPT_OUTLINED METAOPT_DEVICE void backward(int rows, int copy, Descent descent) const {
+    for (int i = depth - 1; i > layout.first_adapting; --i) {
+      backward_layer(rows, i, copy, descent, upstream(i - 1), {});
     }
+    const Matrix<T> features = feature_gradient(descent);
+    backward_layer(rows, layout.first_adapting, copy, descent, features, features);
+  }
+
+  // Takes the feature gradient that complete passes over these rows have summed through the body,
+  // into layout.total and layout.input_gradient.
+  METAOPT_OUTLINED METAOPT_DEVICE void backward_through_body(int rows) const {
+    const int last = layout.first_adapting - 1;
+    if (last < 0) return;
+    const auto move = [](V& from, V& to) {
+      to = from;
+      from = V{};
+    };
+    team.map_packs(rows * layout.feature_pitch, move, writing(layout.feature_gradient),
+                   upstream(last).data);
+    for (int i = last; i >= layout.first_reached && i >= 0; --i) {
+      Matrix<T> below;
+      if (i > layout.first_reached) below = i ? upstream(i - 1) : input_gradient();
+      backward_layer(rows, i, layout.start, {kNoCopy, kNoCopy, kNoCopy, true}, below, {});
+    }
+  }
+
+  // Absent if this pass adds nothing to it.
+  METAOPT_DEVICE Matrix<T> feature_gradient(Descent descent) const {
+    if (!descent.is_complete || !layout.reaches_body()) return {};
+    return matrix(layout.feature_gradient, layout.feature_pitch);
+  }
+  METAOPT_DEVICE Matrix<T> input_gradient() const {
+    return matrix(layout.input_gradient, layout.input_pitch);
   }
 
   // destination = base + delta times the transposed weight.
@@ -135,13 +196,31 @@ struct Mlp {
   METAOPT_DEVICE Matrix<T> ones() const { return {workspace + layout.one, 0, 0}; }
 
  private:
+  // `below`, if it is present, becomes `base` plus the gradient by the layer's inputs.
+  METAOPT_DEVICE void backward_layer(int rows, int i, int copy, Descent descent, Matrix<T> below,
+                                     Matrix<T> base) const {
+    const Layer& layer = layers[i];
+    const Matrix<T> delta = matrix(layer.slopes, layer.pitch);
+    if (layer.activation != Activation::kIdentity) {
+      team.map_packs(
+          rows * layer.pitch, [](V& slope, V gradient) { slope *= gradient; }, delta.data,
+          static_cast<const T*>(upstream(i).data));
+    }
+    if (below.data) propagate(rows, layer, delta, copy, below, base);
+    descend_weight(rows, layer, inputs(i), delta, descent);
+    descend_bias(rows, layer, delta, descent);
+  }
+
   METAOPT_DEVICE Matrix<T> in_copy(int copy, const Block& block) const {
     return copy == kNoCopy ? Matrix<T>{} : matrix(copy + block.offset, block.pitch);
   }
 
   METAOPT_DEVICE void descend(int rows, const Block& block, Matrix<T> left, Matrix<T> right,
                               Descent descent) const {
-    if (!block.adapts) return;
+    if (!block.adapts) {
+      if (!block.stays || !descent.is_complete) return;
+      descent = {kNoCopy, kNoCopy, layout.total};
+    }
     team.matmul(Product<T>{block.rows, block.cols, rows, left.transposed(), right,
                            in_copy(descent.to, block), in_copy(descent.from, block),
                            static_cast<T>(-block.rate), in_copy(descent.total, block)});

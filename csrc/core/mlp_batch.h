@@ -24,8 +24,9 @@ struct Batch {
 // `fault` is raised and the loss becomes NaN, which makes the optimizer skip the step without the
 // host having to read the flag.
 template <class Team, class T, class Pick>
-METAOPT_DEVICE Batch<T> gather(const Mlp<Team, T>& mlp, const Examples& examples, int64_t task,
-                               int rows, const Pick& pick, Loss loss, int32_t* fault) {
+METAOPT_OUTLINED METAOPT_DEVICE Batch<T> gather(const Mlp<Team, T>& mlp, const Examples& examples,
+                                                int64_t task, int rows, const Pick& pick, Loss loss,
+                                                int32_t* fault) {
   const Team& team = mlp.team;
   const Layer& head = mlp.layers[mlp.depth - 1];
   int* picks = reinterpret_cast<int*>(mlp.workspace + mlp.layout.picks);

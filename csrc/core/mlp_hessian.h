@@ -38,10 +38,12 @@ METAOPT_DEVICE void push_tangents(const Mlp<Team, T>& mlp, int rows, int copy) {
   }
 }
 
-// Treats the Hessian at `copy` times layout.direction as the gradient of `descent`.
+// Treats the Hessian at `copy` times layout.direction as the gradient of `descent`. The loss's own
+// gradient is added to the copy `gradient`, if one is given.
 template <class Team, class T>
-METAOPT_DEVICE void descend_hessian_product(const Mlp<Team, T>& mlp, const Loss& loss,
-                                            const Prediction<T>& batch, int copy, Descent descent) {
+METAOPT_OUTLINED METAOPT_DEVICE void descend_hessian_product(
+    const Mlp<Team, T>& mlp, const Loss& loss, const Prediction<T>& batch, int copy,
+    Descent descent, bool has_features = false, int gradient = kNoCopy) {
   using V = typename Team::template Pack<T>;
   const int rows = batch.rows, first = mlp.layout.first_adapting, last = mlp.depth - 1;
   const auto tangents = [&](int i) {
@@ -53,7 +55,7 @@ METAOPT_DEVICE void descend_hessian_product(const Mlp<Team, T>& mlp, const Loss&
     return mlp.matrix(is_delta ? layer.bends : mlp.layout.upstream_tangents, layer.pitch);
   };
 
-  mlp.template forward<true>(rows, copy);
+  mlp.template forward<true>(rows, copy, has_features);
   differentiate(mlp.team, loss, batch, false);
   push_tangents(mlp, rows, copy);
   multiply_by_hessian(mlp.team, loss, batch, tangents(last), upstream_change(last));
@@ -63,21 +65,28 @@ METAOPT_DEVICE void descend_hessian_product(const Mlp<Team, T>& mlp, const Loss&
     const Matrix<T> delta = mlp.matrix(layer.slopes, layer.pitch);
     const Matrix<T> change = mlp.matrix(layer.bends, layer.pitch);
     if (layer.activation != Activation::kIdentity) {
-      const auto chain = [](V& slope, V& bend, V gradient, V gradient_change) {
-        bend = bend * gradient + slope * gradient_change;
-        slope *= gradient;
+      const auto chain = [](V& slope, V& bend, V above, V above_change) {
+        bend = bend * above + slope * above_change;
+        slope *= above;
       };
       mlp.team.map_packs(rows * layer.pitch, chain, delta.data, change.data,
                          static_cast<const T*>(mlp.upstream(i).data),
                          static_cast<const T*>(upstream_change(i).data));
     }
-    if (i > first) {
-      const Matrix<T> below = upstream_change(i - 1);
-      mlp.propagate(rows, layer, delta, copy, mlp.upstream(i - 1));
-      mlp.propagate(rows, layer, change, copy, below);
-      if (layer.weight.adapts)
+    const Matrix<T> below = i > first ? upstream_change(i - 1) : mlp.feature_gradient(descent);
+    if (below.data) {
+      mlp.propagate(rows, layer, change, copy, below, i > first ? Matrix<T>{} : below);
+      if (layer.weight.adapts) {
         mlp.propagate(rows, layer, delta, mlp.layout.direction, below, below);
+      }
+    }
+    if (i > first) {
+      mlp.propagate(rows, layer, delta, copy, mlp.upstream(i - 1));
       mlp.descend_weight(rows, layer, tangents(i - 1), delta, descent);
+    }
+    if (gradient != kNoCopy) {
+      mlp.descend_weight(rows, layer, mlp.inputs(i), delta, {kNoCopy, kNoCopy, gradient});
+      mlp.descend_bias(rows, layer, delta, {kNoCopy, kNoCopy, gradient});
     }
     mlp.descend_weight(rows, layer, mlp.inputs(i), change, descent);
     mlp.descend_bias(rows, layer, change, descent);

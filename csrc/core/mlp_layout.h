@@ -15,7 +15,8 @@ struct Block {
   double rate = 0;
   bool is_flipped = false;  // whether the caller's tensor is the transpose of what is stored
   int pitch = 0;
-  int offset = 0;  // within each copy of the weights
+  int offset = 0;      // within each copy of the weights
+  bool stays = false;  // whether it gets a meta-gradient although it does not adapt
 };
 
 struct Layer {
@@ -36,21 +37,38 @@ struct Layer {
 
 // Offsets and sizes count elements of the compute type.
 struct MlpLayout {
-  int first_adapting;  // the backward pass stops at this layer
+  int first_adapting;  // the backward pass stops at this layer; those before it are the body
+  int first_reached;   // the meta-gradient goes down to this layer, or to the inputs if it is -1
   int copy_size;       // of one padded copy of the weights
   // Copies: the meta-weights, the summed gradients, the vector being pulled back, and the task's
   // weights, of which there is one copy for each step if the steps are to be differentiated.
   int start, total, direction, stepped;
+  // Copies for steps that go weight by weight: a factor for each weight with its summed gradients,
+  // a gradient, a Hessian product, and the vector being pulled back before the rates apply.
+  int factors, factor_total, gradient, product, vector;
+  int target;  // a copy for the weights to match, or for a linear system's solution
+  // Gradients by the inputs of the first adapting layer, and by those of the first layer.
+  int feature_pitch, feature_gradient, input_gradient;
   int input_pitch, inputs, targets, upstream, upstream_tangents, one;
   int picks, labels;  // ints, each in one element's room
   int64_t size;
+
+  METAOPT_INLINE bool reaches_body() const { return first_reached < first_adapting; }
+};
+
+// What some goals need beyond plain SGD steps and their derivative.
+struct Extras {
+  bool has_factors = false;
+  bool has_target = false;
+  bool multiplies_by_hessian = false;  // even if no step is differentiated
+  bool reaches_inputs = false;
 };
 
 // Fills in the layers' shapes and offsets, for passes of up to `batch_rows` rows. They are usable
 // only if `size` is below 2^31.
 template <class Device>
 MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated_steps,
-                  int element_size) {
+                  int element_size, Extras extras = {}) {
   const auto pitch = [&](int cols) { return Device::pitch(cols, element_size); };
   MlpLayout layout{};
   const auto reserve = [&](int64_t rows, int64_t row_size) {
@@ -66,8 +84,10 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated
   };
 
   const int depth = static_cast<int>(layers.size());
-  const int tangent_rows = differentiated_steps ? batch_rows : 0;
+  const bool has_hessian = differentiated_steps || extras.multiplies_by_hessian;
+  const int tangent_rows = has_hessian ? batch_rows : 0;
   layout.first_adapting = depth;
+  layout.first_reached = extras.reaches_inputs ? -1 : depth;
   for (int i = 0; i < depth; ++i) {
     Layer& layer = layers[i];
     // Rows of a few outputs would leave most of every SIMD register empty.
@@ -79,12 +99,21 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated
     if (layer.weight.adapts || layer.bias.adapts) {
       layout.first_adapting = std::min(layout.first_adapting, i);
     }
+    if (layer.weight.stays || layer.bias.stays || layout.first_adapting == i) {
+      layout.first_reached = std::min(layout.first_reached, i);
+    }
   }
   const int64_t copy_size = layout.size;
   layout.copy_size = static_cast<int>(copy_size);
   layout.total = reserve(1, copy_size);
-  layout.direction = reserve(differentiated_steps > 0, copy_size);
+  layout.direction = reserve(has_hessian, copy_size);
   layout.stepped = reserve(std::max(1, differentiated_steps), copy_size);
+  layout.factors = reserve(extras.has_factors, copy_size);
+  layout.gradient = reserve(extras.has_factors, copy_size);
+  for (int* copy : {&layout.factor_total, &layout.product, &layout.vector}) {
+    *copy = reserve(extras.has_factors && has_hessian, copy_size);
+  }
+  layout.target = reserve(extras.has_target, copy_size);
 
   int widest = 0;
   for (Layer& layer : layers) {
@@ -97,6 +126,13 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated
   }
   layout.input_pitch = pitch(layers.front().inputs);
   layout.inputs = reserve(batch_rows, layout.input_pitch);
+  if (layout.reaches_body() && layout.first_adapting < depth) {
+    layout.feature_pitch = pitch(layers[layout.first_adapting].inputs);
+    layout.input_gradient = layout.feature_gradient = reserve(batch_rows, layout.feature_pitch);
+    if (extras.reaches_inputs && layout.first_adapting > 0) {
+      layout.input_gradient = reserve(batch_rows, layout.input_pitch);
+    }
+  }
   layout.targets = reserve(batch_rows, layers.back().pitch);
   layout.upstream = reserve(batch_rows, widest);
   layout.upstream_tangents = reserve(tangent_rows, widest);

@@ -2,123 +2,121 @@
 #pragma once
 
 #include "core/mlp_adapt.h"
-#include "ops/staging.h"
+#include "ops/mlp_arguments.h"
 
 namespace metaopt::ops {
 
-inline std::vector<int64_t> weight_shape(const Layer& layer) {
-  if (layer.is_input_major) return {layer.inputs, layer.outputs};
-  return {layer.outputs, layer.inputs};
-}
-
-// For each layer, `codes` holds (inputs, outputs, activation, is_input_major, weight's role, bias's
-// role) and `constants` holds (negative slope, weight's rate, bias's rate).
-inline std::vector<Layer> read_layers(const std::vector<int64_t>& codes,
-                                      const std::vector<double>& constants) {
-  constexpr size_t kCodes = 6, kConstants = 3;
-  enum Role { kAbsent, kFixed, kAdapting };
-  const size_t depth = codes.size() / kCodes;
-  STD_TORCH_CHECK(
-      depth > 0 && codes.size() == depth * kCodes && constants.size() == depth * kConstants,
-      "each layer needs ", kCodes, " codes and ", kConstants, " constants");
-  std::vector<Layer> layers;
-  layers.reserve(depth);
-  for (size_t i = 0; i < depth; ++i) {
-    const int64_t* code = &codes[i * kCodes];
-    const double* constant = &constants[i * kConstants];
-    STD_TORCH_CHECK(i == 0 || code[0] == layers.back().outputs, "layer ", i,
-                    " does not take the previous layer's outputs");
-    Layer layer{checked_int(code[0], 1, "a layer's inputs"),
-                checked_int(code[1], 1, "a layer's outputs"),
-                read_code<Activation>(code[2], "activation"),
-                constant[0],
-                code[3] != 0,
-                code[5] != kAbsent};
-    layer.weight.adapts = code[4] == kAdapting;
-    layer.weight.rate = constant[1];
-    layer.bias.adapts = code[5] == kAdapting;
-    layer.bias.rate = constant[2];
-    layers.push_back(layer);
+// f(block, its tensor's shape) for each layer's weight and bias, present or not.
+template <class F>
+void for_each_tensor(const std::vector<Layer>& layers, const F& f) {
+  for (const Layer& layer : layers) {
+    f(layer.weight, weight_shape(layer));
+    f(layer.bias, std::vector<int64_t>{layer.outputs});
   }
-  return layers;
 }
 
-// A weight and a bias for each layer of each point; an absent bias is null.
-inline std::vector<Source> read_starts(const Tensors& starts, const std::vector<Layer>& layers,
-                                       Sources& sources) {
+// Follows each point's weights with their factors, of which each adapting tensor has one or none
+// has.
+inline std::vector<Source> with_factors(const std::vector<Source>& weights, const Tensors& factors,
+                                        const std::vector<Layer>& layers, Sources& sources) {
   std::vector<Source> table;
+  table.reserve(2 * weights.size());
   size_t next = 0;
-  const auto take = [&](const std::vector<int64_t>& shape) {
-    STD_TORCH_CHECK(next < starts.size(), "starts must hold every layer's tensors for each point");
-    STD_TORCH_CHECK(starts[next].sizes().equals(shape), "starts[", next, "] has the wrong shape");
-    check_dtype(starts[next], starts[0].scalar_type(), "starts");
-    return sources.add(starts[next++], "starts");
-  };
-  do {
-    for (const Layer& layer : layers) {
-      table.push_back(take(weight_shape(layer)));
-      table.push_back(layer.has_bias ? take({layer.outputs}) : Source{});
+  for (auto point = weights.begin(); point != weights.end(); point += 2 * layers.size()) {
+    table.insert(table.end(), point, point + 2 * layers.size());
+    if (factors.empty()) {
+      table.resize(table.size() + 2 * layers.size());
+      continue;
     }
-  } while (next < starts.size());
+    for_each_tensor(layers, [&](const Block& block, const std::vector<int64_t>& shape) {
+      STD_TORCH_CHECK(
+          !block.adapts || (next < factors.size() && factors[next].sizes().equals(shape)),
+          "factors must match the tensors that adapt, for each point");
+      table.push_back(block.adapts ? sources.add(factors[next++], "factors") : Source{});
+    });
+  }
+  STD_TORCH_CHECK(next == factors.size(), "there are too many factors");
   return table;
 }
 
-inline Examples read_examples(const Tensor& x, const std::optional<Tensor>& y, int64_t tasks,
-                              const std::vector<Layer>& layers, LossKind loss, Sources& sources) {
-  STD_TORCH_CHECK(x.dim() >= 2, "x must be [tasks, rows, ...]");
-  const int rows = checked_int(x.size(1), 1, "the number of rows");
-  const auto has_width = [&](const Tensor& tensor, int64_t width) {
-    return tensor.dim() >= 2 && tensor.size(0) == tasks && tensor.size(1) == rows &&
-           tensor.numel() / (tasks * rows) == width;
-  };
-  STD_TORCH_CHECK(has_width(x, layers.front().inputs), "x does not fit the first layer");
-  if (!y) return {sources.add(x, "x"), {}, rows};
-  const bool has_labels = loss == LossKind::kCrossEntropy;
-  STD_TORCH_CHECK(has_width(*y, has_labels ? 1 : layers.back().outputs),
-                  "y does not fit x and the last layer");
-  if (has_labels) check_dtype(*y, ScalarType::Long, "y");
-  return {sources.add(x, "x"), sources.add(*y, "y"), rows};
+inline StepKind read_step_kind(Goal goal, bool has_factors, double pull, double mix) {
+  const bool is_test = goal == Goal::kQueryOutputs || goal == Goal::kAdaptedWeights;
+  const bool needs_pull = goal == Goal::kPull || goal == Goal::kImplicitGradient;
+  if (pull != 0 || needs_pull) {
+    STD_TORCH_CHECK(pull > 0 && !has_factors && mix == 1 && (is_test || needs_pull),
+                    "the pull does not go with the goal or the factors");
+    return StepKind::kPulled;
+  }
+  if (mix != 1) {
+    STD_TORCH_CHECK(has_factors && (is_test || goal == Goal::kInnerGradient),
+                    "the mix does not go with the goal or the factors");
+    return StepKind::kMixed;
+  }
+  STD_TORCH_CHECK(!has_factors || is_test || goal == Goal::kMetaGradient,
+                  "the factors do not go with the goal");
+  return has_factors ? StepKind::kScaled : StepKind::kPlain;
 }
 
-inline const int64_t* read_positions(const std::optional<Tensor>& positions, int64_t tasks,
-                                     Sources& sources) {
-  if (!positions) return nullptr;
-  check_dtype(*positions, ScalarType::Long, "positions");
-  STD_TORCH_CHECK(positions->numel() == tasks, "positions must have one entry for each task");
-  return static_cast<const int64_t*>(sources.add(*positions, "positions").data);
+// Allocates the results that go with each point's tensors, and lists them as the kernel wants.
+inline std::vector<void*> add_gradients(Results& results, const std::vector<Layer>& layers,
+                                        int64_t points, Goal goal, bool has_learned_factors) {
+  std::vector<void*> table;
+  for (int64_t point = 0; point < points && goal != Goal::kQueryOutputs; ++point) {
+    for_each_tensor(layers, [&](const Block& block, const std::vector<int64_t>& shape) {
+      const bool is_wanted = block.adapts || (block.stays && goal != Goal::kAdaptedWeights);
+      table.push_back(is_wanted ? results.add(shape) : nullptr);
+    });
+    if (!has_learned_factors) {
+      table.resize(table.size() + 2 * layers.size());
+      continue;
+    }
+    for_each_tensor(layers, [&](const Block& block, const std::vector<int64_t>& shape) {
+      table.push_back(block.adapts ? results.add(shape) : nullptr);
+    });
+  }
+  return table;
 }
 
 inline constexpr char kMlpAdapt[] =
-    "mlp_adapt(Tensor[] starts, int[] codes, float[] constants, Tensor x, Tensor y, "
-    "Tensor? query_x, Tensor? query_y, Tensor? positions, int goal, int loss, bool is_mean, "
-    "float loss_scale, int ignore_index, float query_loss_scale, int steps, int batch_rows, "
-    "int seed, int draw, bool per_task, float share) -> (Tensor, Tensor[], Tensor)";
+    "mlp_adapt(Tensor[] starts, Tensor[] factors, int[] codes, float[] constants, Tensor x, "
+    "Tensor y, Tensor? query_x, Tensor? query_y, Tensor? positions, int goal, int loss, "
+    "bool is_mean, float loss_scale, int ignore_index, float query_loss_scale, int further_steps, "
+    "float pull, float mix, int steps, int batch_rows, int seed, int draw, bool per_task, "
+    "bool reaches_inputs, float share) -> (Tensor, Tensor[], Tensor)";
 
 template <class Device>
 std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
-    Tensors starts, std::vector<int64_t> codes, std::vector<double> constants, Tensor x, Tensor y,
-    std::optional<Tensor> query_x, std::optional<Tensor> query_y, std::optional<Tensor> positions,
-    int64_t goal, int64_t loss, bool is_mean, double loss_scale, int64_t ignore_index,
-    double query_loss_scale, int64_t steps, int64_t batch_rows, int64_t seed, int64_t draw,
-    bool per_task, double share) {
-  const bool has_queries = read_code<Goal>(goal, "goal") != Goal::kInnerGradient;
-  const InnerLoop loop{static_cast<Goal>(goal),
-                       {read_code<LossKind>(loss, "loss"), is_mean, loss_scale, ignore_index},
-                       query_loss_scale,
-                       checked_int(steps, has_queries ? 0 : 1, "steps"),
+    Tensors starts, Tensors factors, std::vector<int64_t> codes, std::vector<double> constants,
+    Tensor x, Tensor y, std::optional<Tensor> query_x, std::optional<Tensor> query_y,
+    std::optional<Tensor> positions, int64_t goal, int64_t loss, bool is_mean, double loss_scale,
+    int64_t ignore_index, double query_loss_scale, int64_t further_steps, double pull, double mix,
+    int64_t steps, int64_t batch_rows, int64_t seed, int64_t draw, bool per_task,
+    bool reaches_inputs, double share) {
+  Aim aim{read_code<Goal>(goal, "goal"), query_loss_scale};
+  const bool goes_further = aim.matches() || aim.goal == Goal::kImplicitGradient;
+  aim.further_steps = checked_int(further_steps, goes_further, "further_steps");
+  const bool predicts = aim.goal == Goal::kQueryOutputs;
+  const bool is_test = predicts || aim.goal == Goal::kAdaptedWeights;
+  const InnerLoop loop{{read_code<LossKind>(loss, "loss"), is_mean, loss_scale, ignore_index},
+                       checked_int(steps, aim.reads_queries() || is_test ? 0 : 1, "steps"),
                        checked_int(batch_rows, 1, "batch_rows"),
-                       mix(seed, draw)};
-  const bool predicts = loop.goal == Goal::kQueryOutputs;
-  STD_TORCH_CHECK(
-      query_x.has_value() == has_queries && query_y.has_value() == (has_queries && !predicts),
-      "the query tensors do not go with the goal");
+                       metaopt::mix(seed, draw),
+                       aim.pulls_back() && steps > 0,
+                       read_step_kind(aim.goal, !factors.empty(), pull, mix),
+                       pull != 0 ? pull : mix};
+  STD_TORCH_CHECK(query_x.has_value() == aim.reads_queries() &&
+                      query_y.has_value() == (aim.reads_queries() && !predicts),
+                  "the query tensors do not go with the goal");
 
   Sources sources(x);
   std::vector<Layer> layers = read_layers(codes, constants);
-  const std::vector<Source> start_table = read_starts(starts, layers, sources);
+  const std::vector<Source> start_table =
+      with_factors(read_starts(starts, layers, sources), factors, layers, sources);
   const int depth = static_cast<int>(layers.size());
-  const int64_t points = start_table.size() / (2 * depth);
-  STD_TORCH_CHECK(!predicts || (points == 1 && per_task), "outputs are per task, from one point");
+  const int64_t points = start_table.size() / (4 * depth);
+  STD_TORCH_CHECK(!is_test || (points == 1 && per_task), "outputs are per task, from one point");
+  STD_TORCH_CHECK(!reaches_inputs || (per_task && !is_test && pull == 0 && mix == 1),
+                  "gradients by the inputs are per task, with neither pull nor mix");
   STD_TORCH_CHECK(x.dim() > 0 && x.size(0) > 0, "x must be [tasks, rows, ...] with a task in it");
   const int64_t count = x.size(0);
   const TaskData tasks{
@@ -127,11 +125,12 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
               : Examples{},
       read_positions(positions, count, sources), count};
   STD_TORCH_CHECK(batch_rows <= tasks.support.rows, "batch_rows exceeds the support set");
+  const int width = layers.front().inputs;
+  if (reaches_inputs) checked_int(int64_t{tasks.support.rows} * width, 1, "a support set's size");
 
   const bool is_double = floating_dtype(starts[0], "starts") == DType::kFloat64;
   const int element_size = is_double ? sizeof(double) : sizeof(float);
-  const MlpLayout layout = lay_out<Device>(layers, std::max(loop.batch_rows, tasks.query.rows),
-                                           loop.differentiated_steps(), element_size);
+  const MlpLayout layout = lay_out<Device>(layers, aim, loop, tasks, reaches_inputs, element_size);
   checked_int(layout.size, 1, "the number of values in one task's workspace");
   STD_TORCH_CHECK(layout.first_adapting < depth, "no weight or bias adapts");
 
@@ -140,13 +139,12 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
   Results results(x, compute_type(starts[0].scalar_type()), per_task ? count : groups, per_task);
   void* values =
       predicts ? results.add({tasks.query.rows, layers.back().outputs}) : results.add({});
-  std::vector<void*> gradients;
-  for (int64_t point = 0; point < points && !predicts; ++point) {
-    for (const Layer& layer : layers) {
-      gradients.push_back(layer.weight.adapts ? results.add(weight_shape(layer)) : nullptr);
-      gradients.push_back(layer.bias.adapts ? results.add({layer.outputs}) : nullptr);
-    }
-  }
+  const bool learns_factors = loop.kind == StepKind::kScaled && aim.goal == Goal::kMetaGradient;
+  STD_TORCH_CHECK(!learns_factors || loop.keeps_path, "factors are learned only through steps");
+  const std::vector<void*> gradients =
+      add_gradients(results, layers, points, aim.goal, learns_factors);
+  void* by_support = reaches_inputs ? results.add({tasks.support.rows, width}) : nullptr;
+  void* by_queries = reaches_inputs && query_x ? results.add({tasks.query.rows, width}) : nullptr;
   Tensor fault = new_flag(x);
 
   const auto launch = [&](auto type) {
@@ -157,12 +155,15 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
                              device.upload(start_table),
                              tasks,
                              loop,
+                             aim,
                              groups,
                              per_task,
                              static_cast<T>(share),
                              static_cast<T*>(values),
                              reinterpret_cast<T* const*>(device.upload(gradients)),
-                             fault.mutable_data_ptr<int32_t>()};
+                             fault.mutable_data_ptr<int32_t>(),
+                             static_cast<T*>(by_support),
+                             static_cast<T*>(by_queries)};
     device.launch(kernel, points * groups, layout.size * element_size);
   };
   is_double ? launch(double{}) : launch(float{});

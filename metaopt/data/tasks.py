@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt._trees import Tree, join_trees, map_tensors, signature, tensors_in
+from metaopt._trees import Tree, join_trees, map_tensors, replace_tensors, signature, tensors_in
 
 _FIELDS = ("support_x", "support_y", "query_x", "query_y", "ids", "features")
 
@@ -117,6 +117,16 @@ class Tasks:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tasks":
         """The tasks that result from applying `function` to every tensor."""
         return Tasks(**{name: map_tensors(function, getattr(self, name)) for name in _FIELDS})
+
+    def split(self, size: int) -> Iterator["Tasks"]:
+        """Consecutive batches of at most `size` tasks."""
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        if self.is_ragged or not any(tensor.requires_grad for tensor in tensors_in(fields)):
+            yield from (self[start : start + size] for start in range(0, len(self), size))
+            return
+        # Unlike slices, these pieces share one backward pass, whose cost is linear in the tasks.
+        for pieces in zip(*(tensor.split(size) for tensor in tensors_in(fields)), strict=True):
+            yield Tasks(**replace_tensors(fields, pieces))
 
     def groups(self) -> Sequence[tuple[Tensor | None, "Tasks"]]:
         """Stacks of equally sized tasks with their positions, which are `None` for all in order."""

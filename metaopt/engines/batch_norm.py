@@ -7,7 +7,11 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from metaopt._trees import map_tensors
+
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
+Statistics: TypeAlias = dict[BatchNorm, tuple[Tensor, Tensor]]
+"""A mean and a variance for each of some layers."""
 
 
 def norms_with_statistics(modules: Iterable[nn.Module]) -> list[BatchNorm]:
@@ -34,20 +38,45 @@ def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def recording_statistics(norms: Sequence[BatchNorm]) -> Iterator[None]:
-    """Replaces the layers' running statistics with those of the batch that passes through.
+def recording_statistics(norms: Sequence[BatchNorm]) -> Iterator[Statistics]:
+    """Gives the mean and variance of the batch that passes through each layer.
 
     The variance is the biased one, so that eval mode then reproduces that pass exactly.
     """
+    statistics: Statistics = {}
 
-    def record(norm: BatchNorm, inputs: tuple[Tensor, ...], _: Tensor) -> None:
+    def record(norm: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
         assert norm.running_mean is not None
-        x = inputs[0].detach().to(norm.running_mean.dtype)
-        norm.running_var, norm.running_mean = torch.var_mean(
-            x, [0, *range(2, x.dim())], correction=0
-        )
+        x = inputs[0].to(norm.running_mean.dtype)
+        mean = x.mean(dims := [0, *range(2, x.dim())], keepdim=True)
+        # var_mean is several times slower on a CPU.
+        statistics[norm] = mean.flatten(), (x - mean).square().mean(dims)
 
     with in_mode(norms, training=True), ExitStack() as hooks:
         for norm in norms:
-            hooks.enter_context(norm.register_forward_hook(record))
+            hooks.enter_context(norm.register_forward_pre_hook(record))
+        yield statistics
+
+
+@contextmanager
+def using_statistics(norms: Sequence[BatchNorm], statistics: Statistics) -> Iterator[None]:
+    """Layers that have `statistics` use them, differentiably. None of `norms` advances."""
+
+    def tie_to_statistics(norm: BatchNorm, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        # torch treats running statistics as constants. This map is the identity, and has the
+        # derivative that is missing.
+        x, *others = inputs
+        mean, variance = (own.view(-1, *[1] * (x.dim() - 2)) for own in statistics[norm])
+        scale = ((variance.detach() + norm.eps) / (variance + norm.eps)).sqrt()
+        return torch.addcmul((mean.detach() - mean * scale).to(x), x, scale.to(x)), *others
+
+    with in_mode(list(statistics), training=False), ExitStack() as stack:
+        for norm in norms:
+            stack.callback(norm._buffers.update, norm._buffers.copy())
+            if norm in statistics:
+                norm.running_mean, norm.running_var = (own.detach() for own in statistics[norm])
+                if torch.is_grad_enabled():
+                    stack.enter_context(norm.register_forward_pre_hook(tie_to_statistics))
+            elif norm.training:
+                norm._buffers.update(map_tensors(Tensor.clone, dict(norm._buffers)))
         yield

@@ -1,34 +1,34 @@
 """Many tasks and all points at once: the forward pass runs under vmap, and autograd outside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from metaopt._trees import Tree, index_tensors, replace_tensors, tensors_in
-from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights
+from metaopt._trees import Tree, index_tensors, map_tensors, replace_tensors, tensors_in
+from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
+from metaopt.engines.passes import Buffers, Passes
 from metaopt.engines.purity import expecting_purity
-from metaopt.engines.runs import Buffers, Runs
+from metaopt.engines.runs import Method, Runs
 from metaopt.engines.vmap_repairs import VmapRepairs
 
 
-class BatchedRuns(Runs):
+class BatchedPasses(Passes):
     """Every tensor that differs between runs leads with `[tasks, points]`."""
 
     def __init__(self, job: Job, chunk: Chunk) -> None:
-        super().__init__(job, chunk)
-        self.shape = len(chunk.tasks), len(job.points)
+        points = range(len(job.points))
+        super().__init__(job, chunk, (len(chunk.tasks), len(points)), points)
         self._values: dict[Tensor, Tensor] = {}  # parameters and buffers that lead with `shape`
         self._shared: dict[Tensor, Tensor] = {}  # parameters that are the same in every run
         for param, rate, *values in zip(job.survey.params, job.rates, *job.points, strict=True):
             if rate is None and all(value is values[0] for value in values):
                 self._shared[param] = values[0].detach()
             else:
-                stacked = torch.stack([value.detach() for value in values])
-                self._values[param] = stacked.expand(*self.shape, *param.shape)
-        self._params = [job.survey.params[index] for index in self._adapting]
-        self.start = [self._values[param] for param in self._params]
+                self._values[param] = self.at_point(values)
+        self._params = [job.survey.params[index] for index in self.trained]
+        self._starts = self._values.copy()
         self._places = [
             (module._parameters, name, param)
             for module in job.survey.modules
@@ -36,14 +36,28 @@ class BatchedRuns(Runs):
             if param is not None
         ] + [(slot.owner._buffers, slot.name, slot.buffer) for slot in self._slots]
 
+    def value(self, index: int) -> Tensor:
+        param = self.job.survey.params[index]
+        if param in self._starts:
+            return self._starts[param]
+        return self._shared[param].expand(*self.shape, *param.shape)
+
+    def at_point(self, values: Sequence[Tensor]) -> Tensor:
+        stacked = torch.stack([value.detach() for value in values])
+        return stacked.expand(*self.shape, *values[0].shape)
+
+    def spread(self, tree: Tree) -> Tree:
+        # The data is repeated for each point: mse_loss, for one, mishandles mixed levels of vmap.
+        return map_tensors(lambda t: t[:, None].expand(*self.shape, *t.shape[1:]), tree)
+
     @contextmanager
-    def _holding(self, weights: Weights, buffers: Buffers) -> Iterator[Weights]:
+    def _holding(self, weights: Weights) -> Iterator[Weights]:
         leaves = [weight.detach().requires_grad_() for weight in weights]
         self._values.update(zip(self._params, leaves, strict=True))
         for buffer in (slot.buffer for slot in self._slots):
             # Counters stay unbatched, because layers read them as Python numbers.
             if buffer.is_floating_point():
-                value = buffers.get(buffer, buffer).expand(*self.shape, *buffer.shape)
+                value = buffer.expand(*self.shape, *buffer.shape)
                 self._values[buffer] = value.clone(memory_format=torch.contiguous_format)
             else:
                 self._shared[buffer] = buffer.clone()
@@ -66,20 +80,19 @@ class BatchedRuns(Runs):
                 for registry, name, original in self._places:
                     registry[name] = original  # type: ignore[assignment]
 
-        # The data is repeated for each point: mse_loss, for one, mishandles mixed levels of vmap.
-        repeated = [t[:, None].expand(*self.shape, *t.shape[1:]) for t in tensors_in(data)]
         over_runs = torch.vmap(torch.vmap(run, randomness="same"), randomness="different")
-        results, buffers = over_runs(list(self._values.values()), repeated)
+        results, buffers = over_runs(list(self._values.values()), tensors_in(data))
         advanced = {slot.buffer: value for slot, value in zip(self._slots, buffers, strict=True)}
         return replace_tensors(structure[0], results), advanced
 
-    def _gradient(self, scalar: Tensor, leaves: Weights, create_graph: bool) -> Weights:
+    def _check_graph(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
         # A parameter that the model also keeps in a list or a closure has escaped substitution.
-        if not any(self._is_used) and scalar.requires_grad:
-            found = torch.autograd.grad(scalar, self._params, allow_unused=True, retain_graph=True)
+        if not self._used and self._params:
+            found = torch.autograd.grad(
+                outputs, self._params, upstream, allow_unused=True, retain_graph=True
+            )
             if any(gradient is not None for gradient in found):
                 raise Unsupported("the model or loss reaches a parameter outside its module")
-        return super()._gradient(scalar, leaves, create_graph)
 
 
 @contextmanager
@@ -102,10 +115,11 @@ def _attempt(job: Job, chunk: Chunk) -> Iterator[None]:
 
 def outcome(job: Job, method: Method, chunk: Chunk) -> Outcome:
     with _attempt(job, chunk):
-        return BatchedRuns(job, chunk).outcome(method)
+        passes = BatchedPasses(job, chunk)
+        return passes.outcome(*method(Runs(passes)))
 
 
-def prediction(job: Job, chunk: Chunk) -> Tree:
+def result(job: Job, read: Callable[[Runs], Tree], chunk: Chunk) -> Tree:
+    """What `read` finds for each task, with the task as its first dimension."""
     with _attempt(job, chunk):
-        runs = BatchedRuns(job, chunk)
-        return index_tensors(runs.predict(runs.adapt().weights), (slice(None), 0))
+        return index_tensors(read(Runs(BatchedPasses(job, chunk))), (slice(None), 0))

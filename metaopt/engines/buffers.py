@@ -60,20 +60,24 @@ class BufferChanges:
 
     def __init__(self) -> None:
         self._sums: dict[Tensor, Tensor] = {}
-        self._counters: dict[Tensor, Tensor] = {}
+        self._values: dict[Tensor, Tensor] = {}
 
     def add(self, buffer: Tensor, before: Tensor, after: Tensor, weight: float) -> None:
         """Records the values, `[tasks, ...]`, to which some tasks took `buffer` from `before`."""
         if after.shape[1:] != buffer.shape:
             return
         if not buffer.is_floating_point():
-            self._counters.setdefault(buffer, after[0].clone())
+            self._values.setdefault(buffer, after[0].clone())
             return
         # Summing changes, not values, leaves a constant buffer exactly as it is, infinities too.
         self._add_sum(buffer, torch.where(after == before, 0, after - before).sum(0) * weight)
 
+    def replace(self, buffer: Tensor, value: Tensor) -> None:
+        """Records a value that does not depend on the task."""
+        self._values[buffer] = value.to(buffer)
+
     def merge(self, other: "BufferChanges") -> None:
-        self._counters = other._counters | self._counters
+        self._values = other._values | self._values
         for buffer, change in other._sums.items():
             self._add_sum(buffer, change)
 
@@ -82,10 +86,11 @@ class BufferChanges:
 
     def commit(self, skip: Tensor | None = None) -> None:
         """Applies the changes, unless the flag `skip` is set or one of them is not finite."""
-        if not (self._sums or self._counters):
+        if not (self._sums or self._values):
             return
-        values = self._counters | {buffer: buffer + change for buffer, change in self._sums.items()}
-        verdicts = [change.isfinite().all() for change in self._sums.values()]
+        values = self._values | {buffer: buffer + change for buffer, change in self._sums.items()}
+        checked = [*self._sums.values(), *filter(Tensor.is_floating_point, self._values.values())]
+        verdicts = [tensor.isfinite().all() for tensor in checked]
         if skip is not None:
             verdicts.append(skip == 0)
         is_good = torch.stack(verdicts).all() if verdicts else torch.tensor(True)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Chunk, Job, Unsupported
-from metaopt.engines.loop import SingleRun
+from metaopt.engines.loop import SinglePasses
 from metaopt.engines.randomness import rehearsal
-from metaopt.ops.mlp import FusedMlp, Goal
+from metaopt.engines.runs import Runs
+from metaopt.engines.step_rule import PLAIN_SGD
+from metaopt.ops.mlp import FusedMlp
 
 _MOST_TASKS = 100
 _CHUNK_BYTES = {"cpu": 64 << 20}
@@ -39,7 +41,7 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    run = SingleRun(replace(job, steps=1), next(iter(chunk.split(1))))
+    run = Runs(SinglePasses(replace(job, steps=1), next(iter(chunk.split(1)))))
     try:
         with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
             run.adapt()
@@ -76,9 +78,10 @@ def check_fusing_pays(job: Job, tasks: Tasks, plan: FusedMlp) -> None:
     x, goal = tasks.support_x, plan.network.goal
     rows = job.batch_size or x.shape[1]
     if x.is_cuda:
-        if goal is not Goal.INNER_GRADIENT:
+        if goal.reads_queries:
             rows = max(rows, tasks.query_x.shape[1])
-        copies, buffers = (3 + job.steps, 4) if goal is Goal.META_GRADIENT else (3, 2)
+        copies, buffers = (3 + job.steps, 4) if goal.is_second_order else (3, 2)
+        copies += 0 if job.rule == PLAIN_SGD else 5 if goal.is_second_order else 2
         values = copies * plan.weight_count + buffers * rows * plan.unit_count
         if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
             raise Unsupported("the model is too large for a GPU's shared memory")

@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor
 
+from metaopt._trees import Tree
 from metaopt.data.tasks import Tasks
 from metaopt.engines.buffers import BufferChanges
+from metaopt.engines.goals import Aim
 from metaopt.engines.guard import Guard
-from metaopt.engines.job import Chunk, Job, Outcome, Unsupported
+from metaopt.engines.job import Chunk, InputGradient, Job, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
+from metaopt.engines.step_rule import PLAIN_SGD, scale_elements
 from metaopt.engines.survey import Survey
 from metaopt.engines.tracing import trace, trace_model
 from metaopt.ops.library import KERNEL_DTYPES, has_kernels
-from metaopt.ops.mlp import FusedMlp, Goal, Network
+from metaopt.ops.mlp import FusedMlp, Goal, Layer, Network, Results, Steps
 
 _DTYPES = (*KERNEL_DTYPES, torch.int64)
 _MOST_PLANS = 32
@@ -25,11 +28,15 @@ class FusedEngine:
         self._while_guarded: dict[object, FusedMlp] = {}
         self._by_network: dict[object, FusedMlp] = {}
 
-    def plan(self, job: Job, goal: Goal, tasks: Tasks) -> FusedMlp:
+    def plan(self, job: Job, aim: Aim, tasks: Tasks) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
-        data, survey = _data(goal, tasks), job.survey
-        rows = job.batch_rows(tasks)
-        call: list[object] = [goal, rows, *job.rates]
+        data, survey = _data(aim.goal, tasks), job.survey
+        if survey.readout is not None:
+            raise Unsupported("the kernel has no readouts")
+        if job.rule.drift is not None and len(job.rule.drift.vectors) < sum(map(bool, job.rates)):
+            raise Unsupported("only some weights mix their gradient with a vector")
+        steps, rows = _steps(job, aim), job.batch_rows(tasks)
+        call: list[object] = [aim, steps, rows, *job.rates]
         for tensor in data:
             if not isinstance(tensor, Tensor):
                 raise Unsupported("x and y are not single tensors")
@@ -38,21 +45,25 @@ class FusedEngine:
             raise Unsupported(f"no kernels were built for these tensors on {tasks.device.type}")
         if torch.is_autocast_enabled("cpu" if data[0].is_cpu else "cuda"):
             raise Unsupported("autocast is on")
+        if job.reaches_inputs and not steps.can_differentiate_all and _inputs(aim.goal, tasks):
+            raise Unsupported("with this step rule, the kernel gives the inputs no gradient")
 
         if self._guard is not None and not self._guard.holds(survey):
             self._guard = None
             self._while_guarded.clear()
             self._by_network.clear()
         if (plan := self._while_guarded.get(key := tuple(call))) is None:
-            plan = self._trace(job, goal, data, rows or data[0].shape[1])
+            plan = self._trace(job, aim, steps, data, rows or data[0].shape[1])
             if self._guard is not None:
                 _remember(self._while_guarded, key, plan)
         return plan
 
-    def _trace(self, job: Job, goal: Goal, data: tuple[Tensor, ...], rows: int) -> FusedMlp:
-        survey = job.survey
+    def _trace(
+        self, job: Job, aim: Aim, steps: Steps, data: tuple[Tensor, ...], rows: int
+    ) -> FusedMlp:
+        survey, goal = job.survey, aim.goal
         with expecting_purity(survey, data[0].device):
-            key = _recognise(survey, goal, data, rows), tuple(job.rates)
+            key = _recognise(survey, goal, data, rows), tuple(job.rates), steps
             plan = self._by_network.get(key)
             if plan is None and _recognise(survey, goal, data, rows) != key[0]:
                 raise Unsupported("the model or loss changes from call to call")
@@ -60,6 +71,10 @@ class FusedEngine:
             plan = FusedMlp(*key)
             if not plan.adapting:
                 raise Unsupported("the loss depends on no parameter that adapts")
+            if plan.trained != plan.adapting and not steps.can_differentiate_all:
+                raise Unsupported("with this step rule, the kernel needs every weight to adapt")
+            if steps.learned_rates and not dict(steps.learned_rates).keys() >= set(plan.adapting):
+                raise Unsupported("only some weights have learned rates")
             self._guard = self._guard or Guard.of(survey)
             _remember(self._by_network, key, plan)
         return plan
@@ -67,30 +82,65 @@ class FusedEngine:
 
 def _data(goal: Goal, tasks: Tasks) -> tuple[Tensor, ...]:
     """As many of support x, support y, query x and query y as the goal reads."""
-    if goal is Goal.INNER_GRADIENT:
+    if not goal.reads_queries:
         return tasks.support_x, tasks.support_y
     data = tasks.support_x, tasks.support_y, *tasks.queries()
     return data[:3] if goal is Goal.QUERY_OUTPUTS else data
+
+
+def _inputs(goal: Goal, tasks: Tasks) -> list[Tensor]:
+    """Those that require gradients."""
+    return [x for x in _data(goal, tasks)[::2] if x.requires_grad]
+
+
+def _steps(job: Job, aim: Aim) -> Steps:
+    if job.rule is PLAIN_SGD:
+        return Steps(aim.further_steps)
+    optimizer, pull, preconditioner, drift = job.rule
+    if optimizer is not None:
+        raise Unsupported("the kernel has no inner momentum or Adam")
+    rates: tuple[tuple[int, int], ...] = ()
+    if preconditioner is not None:
+        if preconditioner.apply is not scale_elements:
+            raise Unsupported("the kernel does not know this preconditioner")
+        rates = tuple((index, factors[0]) for index, factors in preconditioner.factors.items())
+    steps = Steps(aim.further_steps, pull, 1.0 if drift is None else drift.mix, rates)
+    if not steps.serves(aim.goal):
+        raise Unsupported("the kernel does not combine this step rule with this learner's")
+    return steps
 
 
 def _recognise(survey: Survey, goal: Goal, data: tuple[Tensor, ...], rows: int) -> Network:
     for tensor in data:
         if tensor.dtype not in _DTYPES:
             raise Unsupported(f"the data have dtype {tensor.dtype}")
-    network = trace(survey, data[0], data[1], rows)
-    if goal is Goal.INNER_GRADIENT:
-        return network
-    if goal is Goal.QUERY_OUTPUTS:
-        layers, shape = trace_model(survey, data[2])
-        network = network._replace(goal=goal, output_shape=tuple(shape))
-    else:
+    network = trace(survey, data[0], data[1], rows)._replace(goal=goal)
+    all_rows = data[0].shape[1]  # the implicit gradient's Hessian takes them
+    if (
+        goal is Goal.IMPLICIT_GRADIENT
+        and trace(survey, data[0], data[1], all_rows)[:2] != network[:2]
+    ):
+        raise Unsupported("the loss depends on the number of rows")
+    if len(data) == 4:
         layers, loss = trace(survey, data[2], data[3], data[2].shape[1])[:2]
         if loss._replace(scale=network.loss.scale) != network.loss:
             raise Unsupported("the queries have another loss than the support set")
-        network = network._replace(goal=goal, query_loss_scale=loss.scale)
+        _check_same_layers(layers, network)
+        network = network._replace(query_loss_scale=loss.scale)
+    if goal in (Goal.QUERY_OUTPUTS, Goal.MATCH_OUTPUTS):
+        layers, shape, is_normalised = trace_model(survey, data[2])
+        _check_same_layers(layers, network)
+        if goal is Goal.MATCH_OUTPUTS and (
+            shape != (data[2].shape[1], layers[-1].outputs) or shape[1] < 2
+        ):
+            raise Unsupported("the model's outputs are not [rows, classes]")
+        network = network._replace(output_shape=tuple(shape), ends_in_log_softmax=is_normalised)
+    return network
+
+
+def _check_same_layers(layers: tuple[Layer, ...], network: Network) -> None:
     if layers != network.layers:
         raise Unsupported("the queries pass through other layers than the support set")
-    return network
 
 
 def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> None:
@@ -100,28 +150,46 @@ def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> Non
 
 
 def outcome(plan: FusedMlp, job: Job, chunk: Chunk) -> Outcome:
-    return Outcome(*_run(plan, job, chunk, job.per_task), BufferChanges())
+    tasks = chunk.tasks
+    reaches_inputs = job.reaches_inputs and bool(_inputs(plan.network.goal, tasks))
+    losses, gradients, by_inputs = _run(plan, job, chunk, job.per_task, reaches_inputs)
+    inputs = [
+        InputGradient(chunk.places(), source, gradient.view(source.shape))
+        for source, gradient in zip((tasks.support_x, tasks.query_x), by_inputs, strict=False)
+        if source.requires_grad
+    ]
+    return Outcome(losses, gradients, BufferChanges(), inputs)
 
 
-def prediction(plan: FusedMlp, job: Job, chunk: Chunk) -> Tensor:
-    return _run(plan, job, chunk, per_task=True)[0].to(chunk.tasks.query_x.dtype)
+def result(plan: FusedMlp, job: Job, chunk: Chunk) -> Tree:
+    """Each task's predictions, or its values of the parameters that adapt."""
+    outputs, points, _ = _run(plan, job, chunk, per_task=True, reaches_inputs=False)
+    if plan.network.goal is Goal.QUERY_OUTPUTS:
+        return outputs.to(chunk.tasks.query_x.dtype)
+    return [
+        start.detach().expand(len(chunk.tasks), *start.shape) if found is None else found.to(start)
+        for start, rate, found in zip(job.points[0], job.rates, points[0], strict=True)
+        if rate
+    ]
 
 
-def _run(
-    plan: FusedMlp, job: Job, chunk: Chunk, per_task: bool
-) -> tuple[Tensor, list[list[Tensor | None]]]:
-    tasks, positions = chunk.tasks, chunk.positions
+def _run(plan: FusedMlp, job: Job, chunk: Chunk, per_task: bool, reaches_inputs: bool) -> Results:
+    tasks, numbers = chunk.tasks, None
+    if chunk.positions is not None or job.numbers is not None:
+        numbers = job.numbers_of(chunk).to(tasks.device, non_blocking=True)
     x, y, *queries = _data(plan.network.goal, tasks)
     query_x, query_y, *_ = *queries, None, None
     return plan.adapt(
         job.points,
         (x, y),
         (query_x, query_y),
-        positions=None if positions is None else positions.to(tasks.device, non_blocking=True),
+        drift=None if job.rule.drift is None else job.rule.drift.vectors,
+        positions=numbers,
         steps=job.steps,
         batch_rows=job.batch_rows(tasks) or tasks.support_x.shape[1],
         seed=job.seed,
         draw=job.draw,
         per_task=per_task,
+        reaches_inputs=reaches_inputs,
         share=1.0 if per_task else 1 / chunk.batch_tasks,
     )

@@ -1,24 +1,20 @@
 """What a learner asks of an engine, and what comes back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from metaopt._trees import tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.buffers import BufferChanges
+from metaopt.engines.step_rule import PLAIN_SGD, StepRule
 from metaopt.engines.survey import Survey
 
-if TYPE_CHECKING:
-    from metaopt.engines.runs import Runs
-
 Weights: TypeAlias = list[Tensor]
-Method: TypeAlias = Callable[["Runs"], tuple[Tensor, Weights]]
-"""Composes the primitives of `Runs` into each task's loss and meta-gradient."""
 
 
 class Unsupported(Exception):
@@ -31,15 +27,20 @@ class Job:
 
     Attributes:
         survey: The model and its loss.
-        rates: The inner rate of each of `survey.params`, or `None` if it does not adapt.
+        rates: The inner rate of each of `survey.params`, which is 0 if it is meta-learned but
+            does not adapt, and `None` if it is frozen.
         points: Values for `survey.params` to start from. They share mini-batches and dropout masks.
             The first is the current one, and only its losses and buffers are reported.
         steps: Inner steps.
         batch_size: Rows in an inner step, or `None` for all.
-        seed: With `draw` and a task's position, it fixes the mini-batches.
+        seed: With `draw` and a task's number, it fixes the mini-batches.
         draw: How many batches of tasks came before.
         support_norms: Batch-norm layers that use the support set's statistics on the queries.
         per_task: Whether to keep each task's loss and meta-gradient instead of the mean.
+        rule: What an inner step does with the gradient.
+        head: A submodule that holds all that adapts, so that its inputs can be computed once.
+        reaches_inputs: With `per_task`, whether inputs that require gradients get them.
+        numbers: Each task's number, on the CPU. By default, its place in the batch.
     """
 
     survey: Survey
@@ -51,6 +52,13 @@ class Job:
     draw: int
     support_norms: Sequence[BatchNorm] = ()
     per_task: bool = False
+    rule: StepRule = PLAIN_SGD
+    head: nn.Module | None = None
+    reaches_inputs: bool = False
+    numbers: Tensor | None = None
+
+    def numbers_of(self, chunk: "Chunk") -> Tensor:
+        return chunk.places() if self.numbers is None else self.numbers[chunk.places()]
 
     def batch_rows(self, tasks: Tasks) -> int | None:
         """The size of these tasks' mini-batches, or `None` if a step takes every row."""
@@ -78,9 +86,16 @@ class Chunk(NamedTuple):
 
     def split(self, size: int) -> Iterable["Chunk"]:
         places = self.places()
-        for start in range(0, len(self.tasks), size):
-            part = slice(start, start + size)
-            yield Chunk(self.tasks[part], places[part], self.batch_tasks)
+        for index, tasks in enumerate(self.tasks.split(size)):
+            yield Chunk(tasks, places[index * size : (index + 1) * size], self.batch_tasks)
+
+
+class InputGradient(NamedTuple):
+    """Each task's meta-gradient by its own rows of `source`, an input of the tasks at `places`."""
+
+    places: Tensor
+    source: Tensor
+    gradient: Tensor
 
 
 class Outcome(NamedTuple):
@@ -89,13 +104,15 @@ class Outcome(NamedTuple):
     Attributes:
         losses: The chunk's share of the batch's mean loss or, with `per_task`, every task's own.
         gradients: Likewise for the meta-gradient, by point and parameter. `None` for a parameter
-            that does not adapt or that the loss does not depend on.
+            that is frozen or that the loss does not depend on.
         buffers: The chunk's share of the change to the model's buffers, not yet applied.
+        inputs: The first point's gradients by the inputs, if the job reaches any.
     """
 
     losses: Tensor
     gradients: list[list[Tensor | None]]
     buffers: BufferChanges
+    inputs: Sequence[InputGradient] = ()
 
 
 def combine(job: Job, count: int, parts: Iterable[tuple[Chunk, Outcome]]) -> Outcome:
@@ -109,13 +126,15 @@ def combine(job: Job, count: int, parts: Iterable[tuple[Chunk, Outcome]]) -> Out
         return total.index_copy_(0, chunk.places().to(part.device, non_blocking=True), part)
 
     losses, buffers = None, BufferChanges()
+    inputs: list[InputGradient] = []
     gradients: list[list[Tensor | None]] = [[None] * len(job.rates) for _ in job.points]
     for chunk, outcome in parts:
         losses = add(losses, outcome.losses, chunk)
         buffers.merge(outcome.buffers)
+        inputs += outcome.inputs
         for totals, point in zip(gradients, outcome.gradients, strict=True):
             for index, gradient in enumerate(point):
                 if gradient is not None:
                     totals[index] = add(totals[index], gradient, chunk)
     assert losses is not None
-    return Outcome(losses, gradients, buffers)
+    return Outcome(losses, gradients, buffers, inputs)

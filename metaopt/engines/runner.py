@@ -1,21 +1,20 @@
 """Gives each job to the fastest engine that is exact for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from functools import cached_property, partial
+from typing import Literal, TypeVar, get_args
 
 import torch
-from torch import Tensor
 
-from metaopt._trees import Tree, index_tensors, join_trees, signature, tensors_in
+from metaopt._trees import Tree, Unstacked, index_tensors, join_trees, signature, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines import batched, costs, fused, loop
-from metaopt.engines.goals import goal_of
-from metaopt.engines.job import Chunk, Job, Method, Outcome, Unsupported, Weights, combine
-from metaopt.engines.module_watch import is_watched, watches_paused
+from metaopt.engines.environment import chunks, environment
+from metaopt.engines.features import HeadSplit
+from metaopt.engines.goals import Aim, aim_of
+from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights, combine
 from metaopt.engines.randomness import rehearsal
-from metaopt.engines.runs import Buffers
+from metaopt.engines.runs import Method, Runs
 from metaopt.ops.mlp import FusedMlp, Goal
 
 EngineName = Literal["auto", "fused", "batched", "loop"]
@@ -41,84 +40,114 @@ class Runner:
 
     def run(self, job: Job, method: Method, tasks: Tasks, engine: EngineName) -> Outcome:
         """Every task's loss and the meta-gradients. The model is left as it was."""
+        check_engine(engine)
         is_differentiated = torch.is_grad_enabled()
-        with _environment(job, tasks, engine):
-            if is_differentiated and any(x.requires_grad for x in tensors_in(tasks.support_x)):
-                raise ValueError(
-                    "the tasks' inputs require gradients, but none would reach what made them: "
-                    "make that a part of the model, or detach them"
-                )
+        with environment(job, tasks):
+            if is_differentiated and not job.reaches_inputs:
+                _check_inputs_are_constant(tasks)
             # The common case goes without the generators below.
-            if not tasks.is_ragged and (plan := self._fused_plan(job, method, tasks, engine)):
+            is_whole = not (tasks.is_ragged or job.reaches_inputs)
+            if is_whole and (plan := self._fused_plan(job, method, tasks, engine)):
                 return fused.outcome(plan, job, Chunk(tasks, None, len(tasks)))
-            return combine(job, len(tasks), self._outcomes(job, method, tasks, engine))
+            return combine(job, len(tasks), self._outcomes(job, method, tasks, engine, is_whole))
 
     def predict(self, job: Job, tasks: Tasks, engine: EngineName) -> Tree:
-        """The query outputs after adaptation: stacked, or a list if the tasks differ in size."""
-        parts: list[tuple[Chunk, Tree]] = []
-        together, alone = partial(batched.prediction, job), partial(loop.predictions, job)
-        with _environment(job, tasks, engine):
-            for chunk in _chunks(tasks):
-                if plan := self._fused_plan(job, None, chunk.tasks, engine):
-                    parts.append((chunk, fused.prediction(plan, job, chunk)))
-                else:
-                    parts += self._general(job, chunk, engine, together, alone)
-        if not tasks.is_ragged:
-            return join_trees(torch.cat, [outputs for _, outputs in parts])
-        by_place = {
-            place: index_tensors(outputs, index)
-            for chunk, outputs in parts
-            for index, place in enumerate(chunk.places().tolist())
-        }
-        return [by_place[place] for place in range(len(tasks))]
+        """The predictions after adaptation: stacked, or a list if the tasks' differ in size."""
+        return self._each_task(job, tasks, Goal.QUERY_OUTPUTS, engine)
 
-    def adapt(self, job: Job, task: Tasks) -> tuple[Weights, Buffers]:
-        """One task's adapted weights and support statistics."""
-        with _environment(job, task, "loop"):
-            run = loop.SingleRun(job, next(_chunks(task)))
-            weights = run.adapt().weights
-            return weights, run.support_statistics(weights)
+    def adapt(self, job: Job, tasks: Tasks, engine: EngineName) -> Weights:
+        """The adapted values of the parameters that adapt, each `[tasks, ...]`."""
+        weights: Weights = self._each_task(job, tasks, Goal.ADAPTED_WEIGHTS, engine)
+        return weights
 
-    def explain(self, job: Job, method: Method, tasks: Tasks, engine: EngineName) -> str:
-        """Runs the job without keeping anything, and reports which engines took it."""
+    def explain(self, run: Callable[[Tasks], object], tasks: Tasks, engine: EngineName) -> str:
+        """Calls `run` on each group of tasks, and reports which engines took its last job."""
         reports = []
         for positions, group in tasks.groups():
-            self._verdicts = {}
+            self._verdicts, self._head_runner._verdicts = {}, {}
             with rehearsal(tasks.device):
-                self.run(job, method, group, engine)
-            chosen = next((name for name, why in self._verdicts.items() if why is None), "loop")
+                run(group)
             scope = "" if positions is None else f" for tasks {positions.tolist()}"
-            reports.append(f"engine: {chosen}{scope}" + ("" if engine == "auto" else " (as asked)"))
-            reports += [f"  not {name}: {why}" for name, why in self._verdicts.items() if why]
+            reports += self._report("engine", scope + ("" if engine == "auto" else " (as asked)"))
+            if self._head_runner._verdicts:
+                reports += self._head_runner._report("head", ", on features computed once")
         return "\n".join(reports)
 
+    def _report(self, subject: str, remark: str) -> list[str]:
+        chosen = next((name for name, why in self._verdicts.items() if why is None), "loop")
+        refusals = [f"  not {name}: {why}" for name, why in self._verdicts.items() if why]
+        return [f"{subject}: {chosen}{remark}", *refusals]
+
+    @cached_property
+    def _head_runner(self) -> "Runner":
+        return Runner()
+
     def _outcomes(
-        self, job: Job, method: Method, tasks: Tasks, engine: EngineName
+        self, job: Job, method: Method, tasks: Tasks, engine: EngineName, has_tried_fusing: bool
     ) -> Iterator[tuple[Chunk, Outcome]]:
-        together, alone = partial(batched.outcome, job, method), partial(loop.outcomes, job, method)
-        for chunk in _chunks(tasks):
-            if tasks.is_ragged and (plan := self._fused_plan(job, method, chunk.tasks, engine)):
+        def run_head(head_job: Job, features: Tasks) -> Outcome:
+            return self._head_runner.run(head_job, method, features, engine)
+
+        for chunk in chunks(job, tasks):
+            if not has_tried_fusing and (
+                plan := self._fused_plan(job, method, chunk.tasks, engine)
+            ):
                 yield chunk, fused.outcome(plan, job, chunk)
-            else:
-                yield from self._general(job, chunk, engine, together, alone)
+                continue
+            rule = method
+            if split := self._head_split(job, chunk, engine):
+                rule = partial(split.meta_gradient, run_head)
+            together, alone = partial(batched.outcome, job, rule), partial(loop.outcomes, job, rule)
+            yield from self._general(job, chunk, engine, together, alone)
+
+    def _each_task(self, job: Job, tasks: Tasks, goal: Goal, engine: EngineName) -> Tree:
+        check_engine(engine)
+        parts: list[tuple[Chunk, Tree]] = []
+        with environment(job, tasks):
+            for chunk in chunks(job, tasks):
+                if plan := self._fused_plan(job, Aim(goal), chunk.tasks, engine):
+                    parts.append((chunk, fused.result(plan, job, chunk)))
+                    continue
+                read = _predictions if goal is Goal.QUERY_OUTPUTS else _adapted_weights
+                if split := self._head_split(job, chunk, engine):
+                    on_head = partial(self._head_runner._each_task, goal=goal, engine=engine)
+                    through = split.predictions if read is _predictions else split.adapted_weights
+                    read = partial(through, on_head)
+                together, alone = (
+                    partial(batched.result, job, read),
+                    partial(loop.results, job, read),
+                )
+                parts += self._general(job, chunk, engine, together, alone)
+        return _in_order(parts, tasks)
 
     def _fused_plan(
-        self, job: Job, method: Method | None, tasks: Tasks, engine: EngineName
+        self, job: Job, wanted: Method | Aim, tasks: Tasks, engine: EngineName
     ) -> FusedMlp | None:
-        """For `method` or, without one, for predictions."""
         if engine not in ("auto", "fused"):
             return None
         try:
             _check_no_obstacle(job)
-            goal = Goal.QUERY_OUTPUTS if method is None else goal_of(method)
-            plan = self._fused.plan(job, goal, tasks)
+            aim = wanted if isinstance(wanted, Aim) else aim_of(wanted)
+            plan = self._fused.plan(job, aim, tasks)
             if engine == "auto":
                 costs.check_fusing_pays(job, tasks, plan)
         except Unsupported as refusal:
-            self._decline("fused", refusal, engine)
+            # The head alone may still be fused.
+            self._decline("fused", refusal, is_required=engine == "fused" and job.head is None)
             return None
         self._verdicts["fused"] = None
         return plan
+
+    def _head_split(self, job: Job, chunk: Chunk, engine: EngineName) -> HeadSplit | None:
+        if job.head is None:
+            return None
+        try:
+            return HeadSplit(job, chunk)
+        except Unsupported as refusal:
+            if engine == "fused":
+                self._decline("fused", refusal, is_required=True)
+            self._verdicts["on features computed once"] = str(refusal)
+            return None
 
     def _general(
         self,
@@ -132,18 +161,18 @@ class Runner:
         done = 0
         if engine != "loop":
             try:
-                for part in chunk.split(self._batch_size(job, chunk, engine)):
+                for part in chunk.split(self._batch_size(job, chunk, engine == "batched")):
                     yield part, together(part)
                     done += len(part.tasks)
                 self._verdicts["batched"] = None
                 return
             except Unsupported as refusal:
-                self._decline("batched", refusal, engine)
+                self._decline("batched", refusal, is_required=engine == "batched")
         yield from alone(Chunk(chunk.tasks[done:], chunk.places()[done:], chunk.batch_tasks))
 
-    def _batch_size(self, job: Job, chunk: Chunk, engine: EngineName) -> int:
+    def _batch_size(self, job: Job, chunk: Chunk, is_required: bool) -> int:
         _check_no_obstacle(job)
-        if engine == "auto":
+        if not is_required:
             costs.check_batching_pays(job, chunk)
         sizes = tuple(
             (param.nbytes, rate is None)
@@ -154,14 +183,39 @@ class Runner:
             if len(self._footprints) == _MOST_FOOTPRINTS:
                 self._footprints.clear()
             self._footprints[key] = costs.measure(job, chunk)
-        if engine == "auto":
+        if not is_required:
             costs.check_footprint_pays(chunk, self._footprints[key])
         return costs.chunk_size(job, chunk, self._footprints[key])
 
-    def _decline(self, name: str, refusal: Unsupported, engine: EngineName) -> None:
-        if engine == name:
+    def _decline(self, name: str, refusal: Unsupported, is_required: bool) -> None:
+        if is_required:
             raise ValueError(f'engine="{name}" cannot run this: {refusal}') from refusal.__cause__
         self._verdicts[name] = str(refusal)
+
+
+def _predictions(runs: Runs) -> Tree:
+    return runs.predict(runs.adapt(average=False).weights)
+
+
+def _adapted_weights(runs: Runs) -> Tree:
+    weights = runs.adapt(average=False).weights
+    return [weights[position] for position in runs.moving]
+
+
+def _in_order(parts: list[tuple[Chunk, Tree]], tasks: Tasks) -> Tree:
+    results = [result for _, result in parts]
+    if not tasks.is_ragged:
+        if len(results) == 1:
+            return results[0]
+        # A readout may give each task its own number of classes.
+        if len({tuple(t.shape[1:] for t in tensors_in(result)) for result in results}) == 1:
+            return join_trees(torch.cat, results)
+    by_place = {
+        place: index_tensors(result, index)
+        for chunk, result in parts
+        for index, place in enumerate(chunk.places().tolist())
+    }
+    return Unstacked(by_place[place] for place in range(len(tasks)))
 
 
 def _check_no_obstacle(job: Job) -> None:
@@ -169,45 +223,10 @@ def _check_no_obstacle(job: Job) -> None:
         raise Unsupported(obstacle)
 
 
-def _chunks(tasks: Tasks) -> Iterator[Chunk]:
-    for positions, group in tasks.groups():
-        if any(t.requires_grad or t.is_inference() for t in _data(group)):
-            # Autograd cannot save a tensor that was made in inference mode.
-            group = group.map(lambda t: t.clone() if t.is_inference() else t.detach())
-        yield Chunk(group, positions, len(tasks))
-
-
-def _data(tasks: Tasks) -> list[Tensor]:
-    return tensors_in((tasks.support_x, tasks.support_y, tasks.query_x, tasks.query_y))
-
-
-def _environment(job: Job, tasks: Tasks, engine: str) -> AbstractContextManager[Any]:
-    """Checks the job, and sets up what inner loops need wherever they are called from."""
-    check_engine(engine)
-    if not isinstance(tasks, Tasks):
-        raise TypeError(f"tasks must be a metaopt.Tasks, not {type(tasks).__name__}")
-    if job.rates.count(None) == len(job.rates):
-        raise ValueError("no parameter of the model can adapt: all are frozen or not optimized")
-    for param in job.survey.params:
-        if param.device != tasks.device:
-            raise ValueError(
-                f"the tasks are on device {tasks.device}, but the model has a parameter on "
-                f"{param.device}: move them to one device"
-            )
-    survey = job.survey
-    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    if is_recording and not (is_watched() or survey.is_compiled or survey.is_recurrent):
-        return nullcontext()
-    stack = ExitStack()
-    stack.enter_context(torch.inference_mode(False))
-    stack.enter_context(torch.enable_grad())
-    stack.enter_context(watches_paused())
-    if survey.is_compiled:
-        # A compiled graph can be neither traced, nor batched, nor differentiated twice.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-    if survey.is_recurrent:
-        # cuDNN's recurrent layers need their weights in one block, and have no backward in eval
-        # mode and no double backward.
-        stack.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
-        torch._C._set_cudnn_enabled(False)
-    return stack
+def _check_inputs_are_constant(tasks: Tasks) -> None:
+    inputs = tensors_in(tasks.support_x) + tensors_in(tasks.query_x)
+    if any(x.requires_grad for x in inputs):
+        raise ValueError(
+            "the tasks' inputs require gradients, but none would reach what made them: make that a "
+            "part of the model, detach them, or use learner(tasks).mean().backward()"
+        )

@@ -1,43 +1,45 @@
-"""The three primitives in which learners and engines meet: adapt, evaluate and pull back."""
+"""The primitives in which learners and engines meet: adapt, evaluate and pull back."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metaopt._trees import Tree, map_tensors, tensors_in
-from metaopt.engines.batch_norm import in_mode, recording_statistics
-from metaopt.engines.buffers import BufferChanges, buffer_slots
-from metaopt.engines.job import Chunk, Job, Method, Outcome, Weights
+from metaopt.engines.batch_norm import in_mode
+from metaopt.engines.forward import Forward
+from metaopt.engines.job import Weights
+from metaopt.engines.passes import Held, Passes
 from metaopt.engines.randomness import RandomState, rehearsal
-from metaopt.engines.task_loss import call_model, task_loss
+from metaopt.engines.stepper import State, Stepper
 from metaopt.ops.library import compute_dtype
 from metaopt.ops.minibatch import draw_minibatches
 from metaopt.ops.multi_tensor import inner_step_
 
-Buffers = dict[Tensor, Tensor]
-"""Values for the model's buffers."""
+Method: TypeAlias = Callable[["Runs"], tuple[Tensor, Weights]]
+"""Composes the primitives of `Runs` into each task's loss and meta-gradient."""
 
 
 class Step(NamedTuple):
     """What it takes to repeat one inner step."""
 
     weights: Weights
+    state: State
     random_state: RandomState
 
 
 class Adapted(NamedTuple):
     weights: Weights
     loss: Tensor
-    """The support loss of the last inner step, taken before that step."""
+    """The loss of the last step, taken before that step."""
     mean_gradient: Weights
-    """The mean of the inner gradients: `(start - weights) / (steps * rate)`, with less rounding."""
+    """The steps' mean direction: `(start - weights) / (steps * rate)`, with less rounding. For a
+    weight that does not adapt, its mean gradient. Empty unless `average`."""
     path: list[Step] | None
+    first_loss: Tensor
 
 
 class Evaluated(NamedTuple):
@@ -45,56 +47,64 @@ class Evaluated(NamedTuple):
     gradient: Weights
 
 
-class Runs(ABC):
+class Runs:
     """Inner loops that run side by side.
 
-    Weights are lists of the parameters that adapt. An engine may put leading dimensions, `shape`,
-    in front of every weight and loss, so a method must treat the entries of those independently.
+    Weights are lists of everything that gets a meta-gradient. An engine may put leading dimensions,
+    `shape`, in front of every weight and loss, so a method must treat their entries independently.
 
     Attributes:
         shape: `()` for one run, or `(tasks, points)`.
         start: The weights that the inner loops start from. They must not be written to.
+        moving: The positions in that list of the weights that adapt.
     """
 
-    shape: tuple[int, ...]
-    start: Weights
+    def __init__(self, passes: Passes) -> None:
+        self.passes, self.job, self.tasks = passes, passes.job, passes.chunk.tasks
+        self.shape, self.start = passes.shape, passes.start()
+        self._forward, self._stepper = Forward(self.job), Stepper(passes)
+        self.moving = self._stepper.moving
+        self._picks = self._draw_minibatches()
 
-    def __init__(self, job: Job, chunk: Chunk) -> None:
-        self.job, self.chunk = job, chunk
-        self._adapting = [index for index, rate in enumerate(job.rates) if rate is not None]
-        self._rates = [rate for rate in job.rates if rate is not None]
-        self._slots = buffer_slots(job.survey.modules)
-        self._is_used = [False] * len(self._adapting)
-        self._advanced: Buffers | None = None
-        self._loss = partial(task_loss, job.survey.model, job.survey.loss_fn)
+    def adapt(self, *, keep_path: bool = False, average: bool = True) -> Adapted:
+        """Takes the inner steps on the support set.
 
-        self._picks = None
-        if (batch_rows := job.batch_rows(chunk.tasks)) is not None:
-            rows = tensors_in(chunk.tasks.support_x)[0].shape[1]
-            picks = draw_minibatches(
-                chunk.places(), job.steps, rows, batch_rows, job.seed, job.draw
-            )
-            self._picks = picks.to(chunk.tasks.device, non_blocking=True)
+        `pull_back` needs `keep_path`. Without `average`, only what adapts is differentiated.
+        """
+        return self._descend(self.start, self.job.steps, self._support_loss, keep_path, average)
 
-    def adapt(self, *, keep_path: bool = False) -> Adapted:
-        """Takes the inner SGD steps on the support set. `pull_back` needs `keep_path`."""
-        weights = [weight.clone() for weight in self.start]
-        totals = [torch.zeros_like(w, dtype=compute_dtype(w.dtype)) for w in weights]
-        loss, path = totals[0].new_full(self.shape, torch.nan), []
-        for step in range(self.job.steps):
-            if keep_path:
-                path.append(Step([w.clone() for w in weights], RandomState(weights[0].device)))
-            with in_mode(self.job.support_norms, training=True):
-                loss, gradient = self._differentiate(weights, self._support_batch(step), {})
-            inner_step_(weights, gradient, totals, self._rates)
-        torch._foreach_div_(totals, max(1, self.job.steps))
-        return Adapted(weights, loss, totals, path if keep_path else None)
+    def adapt_to_queries(self, weights: Weights, steps: int) -> Adapted:
+        """Takes more steps from `weights`, each on the whole query set."""
+        return self._descend(weights, steps, lambda held, _: self._query_loss(held), False, False)
 
     def evaluate(self, weights: Weights) -> Evaluated:
         """The query loss and its gradient at `weights`."""
-        statistics = self.support_statistics(weights)
-        with in_mode(self.job.support_norms, training=False):
-            return self._differentiate(weights, self.chunk.tasks.queries(), statistics)
+        return self._evaluate(weights, self._query_loss)
+
+    def evaluate_support(self, weights: Weights) -> Evaluated:
+        """The loss of the whole support set and its gradient at `weights`."""
+        return self._evaluate(weights, self._support_loss)
+
+    def compare(
+        self, weights: Weights, target: Weights, divergence: Callable[[Any, Any, Any], Tensor]
+    ) -> Evaluated:
+        """`divergence(outputs, target's outputs, y)` on the queries, and its gradient at `weights`.
+
+        Both passes see the same dropout masks.
+        """
+        with rehearsal(self.tasks.device):
+            wanted = self.predict(target)
+
+        def distance(support_x: Tree, support_y: Tree, x: Tree, y: Tree, wanted: Tree) -> Tensor:
+            return divergence(self._forward.predictions(support_x, support_y, x), wanted, y)
+
+        return self._evaluate(weights, lambda held: self.passes.call(distance, *held[1:], wanted))
+
+    def predict(self, weights: Weights) -> Tree:
+        """The predictions for the query set at `weights`."""
+        self.tasks.queries()
+        with torch.no_grad(), self.passes.holding(weights) as held:
+            return self.passes.call(self._forward.predictions, *held[1:4])
 
     def pull_back(self, adapted: Adapted, vector: Weights) -> Weights:
         """Carries a gradient at the adapted weights back through the inner steps to `start`.
@@ -103,99 +113,118 @@ class Runs(ABC):
         """
         if adapted.path is None:
             raise ValueError("pull_back needs the result of adapt(keep_path=True)")
-        with rehearsal(vector[0].device), in_mode(self.job.support_norms, training=True):
-            for index, (weights, random_state) in reversed(list(enumerate(adapted.path))):
+        if not (adapted.path and self.moving):
+            return vector
+        state_vector = map_tensors(torch.zeros_like, adapted.path[0].state)
+        with rehearsal(vector[0].device):
+            for step, (weights, state, random_state) in reversed(list(enumerate(adapted.path))):
                 random_state.restore()
-                scaled = list(torch._foreach_mul(vector, self._rates))
-                _, product = self._differentiate(weights, self._support_batch(index), {}, scaled)
-                vector = list(torch._foreach_sub(vector, product))
-        return vector
+                with self._differentiable_gradient(weights, step) as (leaves, gradient):
+                    vector, upstream, state_vector = self._stepper.pull_back(
+                        (weights, gradient, state), step, vector, state_vector
+                    )
+                    product = self.passes.gradient(gradient, leaves, upstream)
+                vector = list(torch._foreach_add(vector, product))
+        return self._stepper.through_anchors(vector, state_vector)
 
-    def predict(self, weights: Weights) -> Tree:
-        """The model's outputs on the query set at `weights`."""
-        statistics = self.support_statistics(weights)
-        with in_mode(self.job.support_norms, training=False):
-            return self._outputs(weights, self.chunk.tasks.queries()[0], statistics)[0]
+    @contextmanager
+    def hessian(self, weights: Weights) -> Iterator[Callable[[Weights], Weights]]:
+        """A function that multiplies by the Hessian of the whole support set's loss.
 
-    def support_statistics(self, weights: Weights) -> Buffers:
-        """The statistics of `job.support_norms` on the whole support set, at `weights`."""
-        norms = self.job.support_norms
-        if not norms:
-            return {}
-        with recording_statistics(norms):
-            _, buffers = self._outputs(weights, self.chunk.tasks.support_x, {})
-        statistics = [s for norm in norms for s in (norm.running_mean, norm.running_var)]
-        return {buffer: buffers[buffer] for buffer in statistics if buffer is not None}
+        It takes a vector over the `moving` weights, and returns one over all of them. No other
+        primitive may be used in the block.
+        """
+        with self._differentiable_gradient(weights, None) as (leaves, gradient):
+            yield lambda vector: self.passes.gradient(gradient, leaves, vector, retain_graph=True)
 
-    def outcome(self, method: Method) -> Outcome:
-        """Runs `method`, and reduces its results over the tasks."""
-        loss, weights = method(self)
-        share = 1 / self.chunk.batch_tasks
-
-        def by_point(result: Tensor) -> list[Tensor]:
-            points = self._by_task_and_point(result).to(compute_dtype(result.dtype)).unbind(1)
-            return [own if self.job.per_task else own.sum(0).mul_(share) for own in points]
-
-        losses = by_point(loss)
-        gradients: list[list[Tensor | None]] = [[None] * len(self.job.rates) for _ in losses]
-        for index, weight, is_used in zip(self._adapting, weights, self._is_used, strict=True):
-            if is_used:
-                for point, gradient in zip(gradients, by_point(weight), strict=True):
-                    point[index] = gradient
-        changes = BufferChanges()
-        for buffer, value in (self._advanced or {}).items():
-            changes.add(buffer, buffer, self._by_task_and_point(value)[:, 0], share)
-        return Outcome(losses[0], gradients, changes)
-
-    @abstractmethod
-    def _holding(self, weights: Weights, buffers: Buffers) -> AbstractContextManager[Weights]:
-        """Prepares for `_call`, and gives the leaves whose gradients are those of `weights`."""
-
-    @abstractmethod
-    def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
-        """`function` on each task's `data`, and the buffers as that pass left them."""
-
-    def _by_task_and_point(self, tensor: Tensor) -> Tensor:
-        return tensor if self.shape else tensor[None, None]
-
-    def _support_batch(self, step: int) -> tuple[Tree, Tree]:
-        tasks = self.chunk.tasks
-        if self._picks is None:
-            return tasks.support_x, tasks.support_y
-        rows = torch.arange(len(tasks), device=tasks.device)[:, None], self._picks[:, step]
-        x, y = (map_tensors(lambda t: t[rows], tree) for tree in (tasks.support_x, tasks.support_y))
-        return x, y
-
-    def _outputs(self, weights: Weights, x: Tree, buffers: Buffers) -> tuple[Tree, Buffers]:
-        with torch.no_grad(), self._holding(weights, buffers):
-            return self._call(partial(call_model, self.job.survey.model), x)
-
-    def _differentiate(
+    def _descend(
         self,
-        weights: Weights,
-        batch: tuple[Tree, Tree],
-        buffers: Buffers,
-        vector: Weights | None = None,
-    ) -> Evaluated:
-        """The loss with its gradient or, given `vector`, with its Hessian-vector product."""
-        # Fused attention has no double backward.
-        backends = nullcontext() if vector is None else sdpa_kernel(SDPBackend.MATH)
-        with backends, self._holding(weights, buffers) as leaves:
-            loss, advanced = self._call(self._loss, *batch)
-            if self._advanced is None:
-                self._advanced = {key: value.detach().clone() for key, value in advanced.items()}
-            gradient = self._gradient(loss.sum(), leaves, create_graph=vector is not None)
-            if vector is not None:
-                slope = sum((g * v).sum() for g, v in zip(gradient, vector, strict=True))
-                gradient = self._gradient(torch.as_tensor(slope), leaves, create_graph=False)
-        return Evaluated(loss.detach(), gradient)
+        start: Weights,
+        steps: int,
+        loss_of: Callable[[Held, int], Tensor],
+        keep_path: bool,
+        average: bool,
+    ) -> Adapted:
+        stepper, weights, path = self._stepper, start, []
+        averaged = range(len(start)) if average else self.moving
+        totals = {
+            p: torch.zeros_like(start[p], dtype=compute_dtype(start[p].dtype)) for p in averaged
+        }
+        staying = sorted(totals.keys() - self.moving)
+        state, losses = stepper.initial_state(start), []
+        for step in range(steps):
+            if keep_path:
+                path.append(Step(weights, state, RandomState(start[0].device)))
+            with self._pass(weights) as held:
+                loss = loss_of(held, step)
+                gradient = self.passes.gradient(
+                    [loss], [held.leaves[p] for p in self.moving + staying]
+                )
+            losses.append(loss.detach())
+            for position, own in zip(staying, gradient[len(self.moving) :], strict=True):
+                totals[position] += own
+            if not self.moving:
+                continue
+            direction, state = stepper.directions(
+                weights, gradient[: len(self.moving)], state, step
+            )
+            if keep_path or step == 0:
+                weights = weights.copy()
+                for position in self.moving:
+                    weights[position] = weights[position].clone()
+            moving_totals = [totals[position] for position in self.moving]
+            inner_step_(stepper.select(weights), direction, moving_totals, stepper.rates)
+        mean = list(torch._foreach_div(list(totals.values()), max(1, steps))) if average else []
+        losses = losses or [start[0].new_full(self.shape, torch.nan)]
+        return Adapted(weights, losses[-1], mean, path if keep_path else None, losses[0])
 
-    def _gradient(self, scalar: Tensor, leaves: Weights, create_graph: bool) -> Weights:
-        if not scalar.requires_grad:
-            return [torch.zeros_like(leaf) for leaf in leaves]
-        found = torch.autograd.grad(scalar, leaves, allow_unused=True, create_graph=create_graph)
-        self._is_used = [was or g is not None for was, g in zip(self._is_used, found, strict=False)]
-        return [
-            torch.zeros_like(leaf) if g is None else g.to_dense()
-            for g, leaf in zip(found, leaves, strict=True)
-        ]
+    def _evaluate(self, weights: Weights, loss_of: Callable[[Held], Tensor]) -> Evaluated:
+        with self._pass(weights) as held:
+            loss = loss_of(held)
+            return Evaluated(loss.detach(), self.passes.gradient([loss], held.leaves))
+
+    @contextmanager
+    def _differentiable_gradient(
+        self, weights: Weights, step: int | None
+    ) -> Iterator[tuple[Weights, Weights]]:
+        # Fused attention has no double backward.
+        with sdpa_kernel(SDPBackend.MATH), self._pass(weights) as held:
+            loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
+            yield held.leaves, self.passes.gradient([loss], moving, create_graph=True)
+
+    @contextmanager
+    def _pass(self, weights: Weights) -> Iterator[Held]:
+        # The mode lasts through the backward pass, in which a checkpointed block runs again.
+        with in_mode(self.job.support_norms, training=True), self.passes.holding(weights) as held:
+            yield held
+
+    def _support_loss(self, held: Held, step: int | None = None) -> Tensor:
+        batch = held.support_x, held.support_y
+        if step is not None and self._picks is not None:
+            rows = self._picks[..., step, :]
+            batch = map_tensors(lambda tensor: _take_rows(tensor, rows), batch)
+        loss: Tensor = self.passes.call(self._forward.support_loss, *batch)
+        return loss
+
+    def _query_loss(self, held: Held) -> Tensor:
+        self.tasks.queries()
+        loss: Tensor = self.passes.call(self._forward.query_loss, *held[1:])
+        return loss
+
+    def _draw_minibatches(self) -> Tensor | None:
+        """Each run's row numbers, `[..., steps, rows]`."""
+        job, chunk = self.job, self.passes.chunk
+        if (batch_rows := job.batch_rows(chunk.tasks)) is None:
+            return None
+        rows = tensors_in(chunk.tasks.support_x)[0].shape[1]
+        numbers = job.numbers_of(chunk)
+        picks = draw_minibatches(numbers, job.steps, rows, batch_rows, job.seed, job.draw)
+        spread: Tensor = self.passes.spread(picks.to(chunk.tasks.device, non_blocking=True))
+        return spread
+
+
+def _take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    if rows.dim() == 1:
+        return tensor[rows]
+    tasks, points = (torch.arange(size, device=rows.device) for size in rows.shape[:2])
+    return tensor[tasks[:, None, None], points[:, None], rows]

@@ -4,27 +4,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
-from metaopt.engines.task_loss import LossFunction
+from metaopt.engines.task_loss import LossFunction, Readout
 
 _SPECIAL_MODULES = (nn.RNNBase, torch.jit.ScriptModule)
 
 
 class Survey:
-    """The modules and parameters of a model and its loss, each once.
+    """The modules and parameters of a model, its loss and its readout, each once.
 
     Attributes:
+        params: A learner may append parameters of its own, such as a preconditioner's.
         is_compiled: Whether `torch.compile` wraps any of the modules.
         is_recurrent: Whether any of them is an RNN, LSTM or GRU.
         obstacle: Why nothing but ordinary calls of the model can be trusted, if that is so.
     """
 
-    __slots__ = ("is_compiled", "is_recurrent", "loss_fn", "model", "modules", "obstacle", "params")
-
-    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
-        self.model, self.loss_fn = model, loss_fn
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction, readout: Readout | None = None
+    ) -> None:
+        self.model, self.loss_fn, self.readout = model, loss_fn, readout
         self.obstacle: str | None = None
         self.is_compiled = self.is_recurrent = False
         self.modules = [model, loss_fn] if isinstance(loss_fn, nn.Module) else [model]
+        if isinstance(readout, nn.Module):
+            self.modules.append(readout)
 
         # One flat walk: model.parameters() alone would be a tenth of a fused step.
         seen, params = set(self.modules), {}

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from metaopt._trees import Tree
 
 LossFunction = Callable[[Any, Any], Tensor]
+Readout = Callable[[Any, Any, Any], Any]
+"""`readout(support_outputs, support_y, outputs)` gives predictions that use the support set."""
 
 
 class TaskLoss(nn.Module):
@@ -32,7 +34,7 @@ class TaskLoss(nn.Module):
         self.loss_fn = loss_fn
 
     def forward(self, x: Tree, y: Tree) -> Tensor:
-        return task_loss(self.model, self.loss_fn, x, y)
+        return checked_loss(self.loss_fn, call_model(self.model, x), y)
 
 
 def check_model_and_loss(model: object, loss_fn: object) -> None:
@@ -48,8 +50,7 @@ def call_model(model: nn.Module, x: Tree) -> Any:
     return model(**x) if isinstance(x, Mapping) else model(*x)
 
 
-def task_loss(model: nn.Module, loss_fn: LossFunction, x: Tree, y: Tree) -> Tensor:
-    output = call_model(model, x)
+def checked_loss(loss_fn: LossFunction, output: Any, y: Tree) -> Tensor:
     if isinstance(output, Tensor) and isinstance(y, Tensor) and output.shape != y.shape:
         with _RefuseBroadcasting(output, y):
             loss = loss_fn(output, y)

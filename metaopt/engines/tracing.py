@@ -344,18 +344,18 @@ def trace(survey: Survey, x: Tensor, y: Tensor, rows: int) -> Network:
     return Network(tuple(tracer.layers), tracer.loss)
 
 
-def trace_model(survey: Survey, x: Tensor) -> tuple[tuple[Layer, ...], torch.Size]:
-    """The layers of the model alone, and the shape of its outputs on one task of `x`."""
+def trace_model(survey: Survey, x: Tensor) -> tuple[tuple[Layer, ...], torch.Size, bool]:
+    """The model's layers, its output's shape on a task of `x`, and whether it is normalised."""
     tracer = _Tracer(survey.params, x, x, x.shape[1])
-    _follow(tracer, lambda x, _: survey.model(x), _Stage.ACTIVATIONS)
-    return tuple(tracer.layers), tracer.value.shape
+    _follow(tracer, lambda x, _: survey.model(x), _Stage.ACTIVATIONS, _Stage.LOG_PROBABILITIES)
+    return tuple(tracer.layers), tracer.value.shape, tracer.stage is _Stage.LOG_PROBABILITIES
 
 
-def _follow(tracer: _Tracer, function: Callable[[Tensor, Tensor], object], end: _Stage) -> None:
+def _follow(tracer: _Tracer, function: Callable[[Tensor, Tensor], object], *ends: _Stage) -> None:
     try:
         with tracer:
             result = function(tracer.value, tracer.target)
     except Exception as error:
         raise Unsupported(tracer.refusal or f"tracing raises {error!r}") from None
-    if tracer.refusal or not (result is tracer.value and tracer.stage is end and tracer.layers):
+    if tracer.refusal or not (result is tracer.value and tracer.stage in ends and tracer.layers):
         raise Unsupported(tracer.refusal or "the model and loss are not an MLP with a known loss")

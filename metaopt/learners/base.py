@@ -1,10 +1,10 @@
 """What every learner offers, given only its rule for the meta-gradient."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,15 @@ from metaopt._checks import check_count, check_positive, check_seed
 from metaopt._trees import Tree
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import BatchNorm, modes_restored, norms_with_statistics
+from metaopt.engines.environment import check_tasks
+from metaopt.engines.inner_optimizers import InnerOptimizerChoice, inner_optimizer_of
 from metaopt.engines.job import Job, Outcome, Weights
 from metaopt.engines.randomness import is_rehearsal
 from metaopt.engines.runner import EngineName, Runner, check_engine
-from metaopt.engines.runs import Runs
+from metaopt.engines.runs import Method, Runs
+from metaopt.engines.step_rule import PLAIN_SGD, StepRule
 from metaopt.engines.survey import Survey
-from metaopt.engines.task_loss import LossFunction, check_model_and_loss
+from metaopt.engines.task_loss import LossFunction, Readout, check_model_and_loss
 from metaopt.learners.closure import (
     MetaClosure,
     MetaGradients,
@@ -26,17 +29,35 @@ from metaopt.learners.closure import (
     per_task_losses,
     previous_point,
 )
+from metaopt.learners.fitted import fitted_copy
+from metaopt.learners.oversight import Oversight
+from metaopt.learners.rates import InnerRates, rates_by_parameter
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Learner`, which every learner accepts."""
+
+    readout: Readout | None
+    inner_optimizer: InnerOptimizerChoice
+    transductive: bool
+    engine: EngineName
+    seed: int
 
 
 class Learner(nn.Module, ABC):
     """A meta-learning method on an unmodified model. Subclasses implement `meta_gradient`.
 
     Args:
-        model: Any module. Its parameters that require gradients adapt and are meta-learned.
+        model: Any module. Its parameters that require gradients are meta-learned.
         loss_fn: `loss_fn(output, y)` returns a scalar.
-        inner_lr: The size of an inner SGD step.
+        inner_lr: The size of an inner step, or a mapping to it from the names of parameters and
+            submodules, with wildcards. Later entries win, and what has no rate does not adapt.
         inner_steps: The number of inner steps.
         inner_batch_size: Support rows in each inner step. By default, all.
+        readout: `readout(support_outputs, support_y, outputs)` turns outputs into predictions.
+        inner_optimizer: "sgd", "momentum", "adam", an `InnerMomentum` or an `InnerAdam`.
+        transductive: Whether, in training mode, batch norm normalises a task's queries together.
+            Otherwise they use the support set's statistics, as they always do in eval mode.
         engine: How the inner loops run. See `explain`.
         seed: Selects the inner mini-batches.
     """
@@ -47,27 +68,36 @@ class Learner(nn.Module, ABC):
         self,
         model: nn.Module,
         loss_fn: LossFunction,
-        inner_lr: float = 0.01,
+        inner_lr: InnerRates = 0.01,
         inner_steps: int = 5,
         inner_batch_size: int | None = None,
         *,
+        readout: Readout | None = None,
+        inner_optimizer: InnerOptimizerChoice = "sgd",
+        transductive: bool = True,
         engine: EngineName = "auto",
         seed: int = 0,
     ) -> None:
         super().__init__()
         check_model_and_loss(model, loss_fn)
+        if readout is not None and (not callable(readout) or isinstance(readout, type)):
+            raise TypeError(f"readout must be a function or a module instance, not {readout!r}")
         check_engine(engine)
         self.model = model
         self.loss_fn = loss_fn
         self.inner_lr = inner_lr
         self.inner_steps = inner_steps
         self.inner_batch_size = inner_batch_size
+        self.readout = readout
+        self.inner_optimizer = inner_optimizer
+        self.transductive = transductive
         self.engine = engine
         self.seed = check_seed(seed)
         self._draws = 0
         self._frozen_norms: list[BatchNorm] = []
         self._runner = Runner()
-        self._job()
+        self._oversight = Oversight()
+        Learner._job(self)  # checks the arguments
 
     @abstractmethod
     def meta_gradient(self, runs: Runs) -> tuple[Tensor, Weights]:
@@ -77,9 +107,11 @@ class Learner(nn.Module, ABC):
         """One loss for each task. Backward through any weighting of them gives the meta-gradient.
 
         This keeps every task's meta-gradient until then. `closure` keeps only their mean.
+        Inputs that require gradients get theirs too.
         """
-        job = self._job(per_task=True)
-        outcome = self._runner.run(job, self.meta_gradient, tasks, self.engine)
+        job = self._training_job()
+        job.per_task, job.reaches_inputs = True, torch.is_grad_enabled()
+        outcome = self._run(job, tasks)
         self._commit(outcome, None)
         return per_task_losses(job, outcome)
 
@@ -91,7 +123,7 @@ class Learner(nn.Module, ABC):
         return MetaClosure(partial(self._mean_gradients, tasks))
 
     def predict(self, tasks: Tasks, inner_steps: int | None = None) -> Tree:
-        """The outputs on each task's queries after adaptation, `[tasks, ...]`.
+        """The predictions for each task's queries after adaptation, `[tasks, ...]`.
 
         Tasks of different sizes give a list. No state changes.
         """
@@ -101,27 +133,16 @@ class Learner(nn.Module, ABC):
         """An independent copy of the model, fitted to one task's support set.
 
         Its batch-norm layers hold that set's statistics, so in eval mode it serves single samples.
+        With a readout, it is followed by that, which holds the support set's outputs.
         """
         job = self._test_job(inner_steps)
-        norms = norms_with_statistics(job.survey.modules)
-        if self.training:
-            job.support_norms = [norm for norm in norms if norm.training]
-        weights, statistics = self._runner.adapt(job, Tasks.from_list([(x, y)]))
-
-        adapting = [param for param in job.survey.params if param.requires_grad]
-        with torch.inference_mode(False):
-            copies: dict[int, object] = {id(buffer): value for buffer, value in statistics.items()}
-            copies |= {id(p): nn.Parameter(w) for p, w in zip(adapting, weights, strict=True)}
-            for module in job.survey.modules:
-                # The old weight_norm and spectral_norm leave a result that deepcopy refuses.
-                for value in vars(module).values():
-                    if isinstance(value, Tensor) and not value.is_leaf:
-                        copies[id(value)] = value.detach().clone()
-            return copy.deepcopy(self.model, copies)
+        job.support_norms = self._support_norms(job.survey)
+        task = Tasks.from_list([(x, y)])
+        return fitted_copy(job, task, self._runner.adapt(job, task, self.engine))
 
     def explain(self, tasks: Tasks) -> str:
         """Which engine runs these tasks, and why no faster one does. It costs one step."""
-        return self._runner.explain(self._job(), self.meta_gradient, tasks, self.engine)
+        return self._runner.explain(partial(self._run, self._job()), tasks, self.engine)
 
     def train(self, mode: bool = True) -> "Learner":
         # A parent's eval() may have reached the model first. Then the last record stands.
@@ -150,29 +171,59 @@ class Learner(nn.Module, ABC):
         names = "inner_lr", "inner_steps", "inner_batch_size", "engine"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _job(self, per_task: bool = False) -> Job:
-        survey = Survey(self.model, self.loss_fn)
+    def _job(self) -> Job:
+        """The inner loops that the learner's settings describe right now."""
+        survey = Survey(self.model, self.loss_fn, self.readout)
         if self.training:
             self._record_frozen_norms(survey.modules)
-        rate = check_positive("inner_lr", self.inner_lr)
-        batch_size = self.inner_batch_size
+        batch_size, optimizer = self.inner_batch_size, inner_optimizer_of(self.inner_optimizer)
         return Job(
             survey,
-            rates=[rate if param.requires_grad else None for param in survey.params],
+            rates=self._rates(survey),
             points=[survey.params],
             steps=check_count("inner_steps", self.inner_steps, self._LEAST_STEPS),
             batch_size=None if batch_size is None else check_count("inner_batch_size", batch_size),
             seed=self.seed,
             draw=self._draws,
-            support_norms=() if self.training else self._support_norms(survey),
-            per_task=per_task,
+            support_norms=()
+            if self.training and self.transductive
+            else self._support_norms(survey),
+            rule=PLAIN_SGD if optimizer is None else StepRule(optimizer),
         )
+
+    def _run(self, job: Job, tasks: Tasks) -> Outcome:
+        """The losses and meta-gradients. No state changes until the outcome is committed."""
+        check_tasks(tasks)
+        return self._runner.run(job, self._method(tasks), tasks, self.engine)
+
+    def _method(self, tasks: Tasks) -> Method:
+        return self.meta_gradient
+
+    def _own_parameters(self) -> list[Tensor]:
+        """Those that an optimizer built on the model would miss."""
+        return list(self.readout.parameters()) if isinstance(self.readout, nn.Module) else []
+
+    def _rates(self, survey: Survey) -> list[float | None]:
+        if not isinstance(self.inner_lr, Mapping) and self.readout is None:
+            rate = check_positive("inner_lr", self.inner_lr)
+            return [rate if param.requires_grad else None for param in survey.params]
+        rates = rates_by_parameter(self.model, self.inner_lr)
+        if isinstance(self.loss_fn, nn.Module) and not isinstance(self.inner_lr, Mapping):
+            rates |= rates_by_parameter(self.loss_fn, self.inner_lr)
+        return [rates.get(id(p), 0.0) if p.requires_grad else None for p in survey.params]
+
+    def _training_job(self) -> Job:
+        job = self._job()
+        if self.training and (own := self._own_parameters()) and not is_rehearsal():
+            self._oversight.check(type(self).__name__, own, job.survey.params)
+        return job
 
     def _record_frozen_norms(self, modules: Iterable[nn.Module]) -> None:
         """Layers that are in eval mode while the learner trains were frozen on purpose."""
         self._frozen_norms[:] = norms_with_statistics([m for m in modules if not m.training])
 
     def _support_norms(self, survey: Survey) -> list[BatchNorm]:
+        """In training mode, the layers that train. In eval mode, those that trained."""
         return [n for n in norms_with_statistics(survey.modules) if n not in self._frozen_norms]
 
     def _test_job(self, inner_steps: int | None) -> Job:
@@ -183,10 +234,10 @@ class Learner(nn.Module, ABC):
         return job
 
     def _mean_gradients(self, tasks: Tasks, previous: Mapping[int, Tensor]) -> MetaGradients:
-        job = self._job()
+        job = self._training_job()
         if previous:
             job.points.append(previous_point(job.survey.params, previous))
-        outcome = self._runner.run(job, self.meta_gradient, tasks, self.engine)
+        outcome = self._run(job, tasks)
         return deliver(job, outcome, partial(self._commit, outcome))
 
     def _commit(self, outcome: Outcome, skip: Tensor | None) -> None:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from metaopt.engines.job import Job, Outcome, Weights
+from metaopt.ops.first_order import first_order_only
 from metaopt.ops.precision import no_autocast
 
 Gradients: TypeAlias = dict[int, Tensor]
@@ -66,30 +66,42 @@ class MetaClosure:
 
 def per_task_losses(job: Job, outcome: Outcome) -> Tensor:
     """Losses whose backward weights the tasks' meta-gradients, which are already known."""
+    known = [(None, gradient) for gradient in outcome.gradients[0]]
+    known_inputs = [(part.places, part.gradient) for part in outcome.inputs]
+    sources = *job.survey.params, *(part.source for part in outcome.inputs)
     losses: Tensor = _PerTaskLosses.apply(  # type: ignore[no-untyped-call]
-        outcome.losses, outcome.gradients[0], *job.survey.params
+        outcome.losses, [*known, *known_inputs], *sources
     )
     return losses
 
 
 class _PerTaskLosses(torch.autograd.Function):
+    """For each source, `known` has the places of the tasks whose rows it holds, if it is an input,
+    and every task's gradient."""
+
     @staticmethod
-    def forward(losses: Tensor, gradients: Sequence[Tensor | None], *params: Tensor) -> Tensor:
+    def forward(
+        losses: Tensor, known: Sequence[tuple[Tensor | None, Tensor | None]], *sources: Tensor
+    ) -> Tensor:
         return losses.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1])
+        ctx.places, gradients = zip(*inputs[1], strict=True)
+        ctx.save_for_backward(*gradients)
+        ctx.sources = inputs[2:]  # not saved, because an optimizer may step before the backward
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        with no_autocast(weights):
-            return (
-                None,
-                None,
-                *(
-                    None if per_task is None else torch.tensordot(weights.to(per_task), per_task, 1)
-                    for per_task in ctx.saved_tensors
-                ),
-            )
+        def weigh(places: Tensor | None, per_task: Tensor) -> Tensor:
+            if places is None:
+                total: Tensor = torch.tensordot(weights.to(per_task), per_task, 1)
+                return total
+            own = weights[places.to(weights.device, non_blocking=True)].to(per_task)
+            return per_task * own.view(-1, *[1] * (per_task.dim() - 1))
+
+        with no_autocast(weights), torch.no_grad():
+            pairs = zip(ctx.places, ctx.saved_tensors, strict=True)
+            gradients = [None if known is None else weigh(places, known) for places, known in pairs]
+        message = "a learner's losses have no second derivative"
+        return None, None, *first_order_only(message, gradients, [weights, *ctx.sources])

@@ -22,4 +22,4 @@ class FOMAML(Learner):
 
     @staticmethod
     def meta_gradient(runs: Runs) -> tuple[Tensor, Weights]:
-        return runs.evaluate(runs.adapt().weights)
+        return runs.evaluate(runs.adapt(average=False).weights)

@@ -26,6 +26,6 @@ class MAML(Learner):
 
     @staticmethod
     def meta_gradient(runs: Runs) -> tuple[Tensor, Weights]:
-        adapted = runs.adapt(keep_path=True)
+        adapted = runs.adapt(keep_path=True, average=False)
         loss, gradient = runs.evaluate(adapted.weights)
         return loss, runs.pull_back(adapted, gradient)

@@ -3,7 +3,16 @@
 from metaopt.nn import functional
 from metaopt.nn.cca import CCAProx
 from metaopt.nn.laplacian import LaplacianProx
+from metaopt.nn.prototypes import PrototypeHead
 from metaopt.nn.prox import Prox
 from metaopt.nn.shrinkage import GroupLassoProx, L1Prox
 
-__all__ = ["CCAProx", "GroupLassoProx", "L1Prox", "LaplacianProx", "Prox", "functional"]
+__all__ = [
+    "CCAProx",
+    "GroupLassoProx",
+    "L1Prox",
+    "LaplacianProx",
+    "PrototypeHead",
+    "Prox",
+    "functional",
+]

@@ -3,6 +3,7 @@
 from metaopt.nn.cca import cca_prox
 from metaopt.nn.correlation import canonical_correlation
 from metaopt.nn.laplacian import laplacian_prox
+from metaopt.nn.prototypes import prototype_logits
 from metaopt.nn.prox import prox
 from metaopt.nn.shrinkage import group_lasso_prox, l1_prox
 
@@ -12,5 +13,6 @@ __all__ = [
     "group_lasso_prox",
     "l1_prox",
     "laplacian_prox",
+    "prototype_logits",
     "prox",
 ]

@@ -13,6 +13,7 @@ from metaopt.ops.cca_newton import ACCEPTABLE_RESIDUAL
 from metaopt.ops.cca_rows import Moments, Term, displace, moments, pool, uses_kernels
 from metaopt.ops.cca_solver import Settings, state_size
 from metaopt.ops.counters import FaultMonitor
+from metaopt.ops.first_order import first_order_only
 from metaopt.ops.library import operators
 from metaopt.ops.precision import no_autocast
 
@@ -137,33 +138,13 @@ class _Displace(torch.autograd.Function):
             cross = pool(cross, ctx.group)
         k = operators.cca_pull_back.default(state, cross.covariance, *ctx.settings)
         grads = displace(Term(upstream, cross.mean_b, shift.mT), Term(inputs, mean, k), mask)
-        if torch.is_grad_enabled():
-            grads = _FirstOrderOnly.apply(*grads, x, y, grad_p, grad_q)  # type: ignore[no-untyped-call]
-        return *grads, *[None] * 6
+        return *first_order_only(_NO_SECOND_ORDER, grads, (x, y, grad_p, grad_q)), *[None] * 6
 
 
-class _FirstOrderOnly(torch.autograd.Function):
-    """Ties gradients to all they depend on, so that no second derivative can skip the error.
-
-    `once_differentiable` does not: `autograd.grad` passes it by and returns a wrong result.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return tensors[0].clone(), tensors[1].clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(
-            "the CCA layer has no second derivative: use a first-order learner such as Reptile or "
-            "FOMAML, or adapt only what comes after the layer, as ANIL does"
-        )
+_NO_SECOND_ORDER = (
+    "the CCA layer has no second derivative: use a first-order learner such as Reptile or FOMAML, "
+    "or adapt only what comes after the layer, as ANIL does"
+)
 
 
 class Mapped(NamedTuple):

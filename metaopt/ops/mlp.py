@@ -1,9 +1,8 @@
 """The fused inner loop of an MLP."""
 
 import enum
-from collections.abc import Sequence
-from itertools import cycle
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from metaopt.ops.counters import FaultMonitor
 from metaopt.ops.library import compute_dtype, without_autograd
 
 _mlp_adapt = without_autograd("mlp_adapt")
-_ABSENT, _FIXED, _ADAPTING = range(3)
+_T = TypeVar("_T")
+_ABSENT, _FIXED, _ADAPTING, _STAYING = range(4)
 
 
 class Activation(enum.IntEnum):
@@ -43,6 +43,58 @@ class Goal(enum.IntEnum):
     META_GRADIENT = 2
     """The query loss, and its gradient at the start, through the inner steps."""
     QUERY_OUTPUTS = 3
+    ADAPTED_WEIGHTS = 4
+    PULL = 5
+    """The last support loss, and the proximal pull on the adapted weights."""
+    MATCH_WEIGHTS = 6
+    """The query loss, and the gradient at the start of half the squared distance to a target."""
+    MATCH_OUTPUTS = 7
+    """The same for the divergence from the target's class probabilities on the queries."""
+    IMPLICIT_GRADIENT = 8
+    """The query loss, and its gradient through the optimum of the proximal inner problem."""
+
+    @property
+    def reads_queries(self) -> bool:
+        return self not in _SUPPORT_GOALS
+
+    @property
+    def is_second_order(self) -> bool:
+        return self is Goal.META_GRADIENT or self >= Goal.MATCH_WEIGHTS
+
+
+_SUPPORT_GOALS = frozenset({Goal.INNER_GRADIENT, Goal.ADAPTED_WEIGHTS, Goal.PULL})
+
+
+class Steps(NamedTuple):
+    """How the steps differ from plain SGD, in at most one way.
+
+    Attributes:
+        further_steps: To a target, or of conjugate gradients.
+        pull: Towards the start.
+        mix: The gradient's share in its mix with a fixed vector.
+        learned_rates: Pairs of indices: a tensor's, and that of the rates of its elements.
+    """
+
+    further_steps: int = 0
+    pull: float = 0.0
+    mix: float = 1.0
+    learned_rates: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def can_differentiate_all(self) -> bool:
+        """Whether inputs, and tensors that do not adapt, can have gradients."""
+        return self.pull == 0 and self.mix == 1
+
+    def serves(self, goal: Goal) -> bool:
+        goals: list[tuple[Goal, ...]] = []
+        if self.pull:
+            goals.append((Goal.PULL, Goal.IMPLICIT_GRADIENT))
+        if self.mix != 1:
+            goals.append((Goal.INNER_GRADIENT,))
+        if self.learned_rates:
+            goals.append((Goal.META_GRADIENT,))
+        is_test = goal in (Goal.QUERY_OUTPUTS, Goal.ADAPTED_WEIGHTS)
+        return len(goals) < 2 and all(is_test or goal in served for served in goals)
 
 
 class Layer(NamedTuple):
@@ -71,6 +123,22 @@ class Network(NamedTuple):
     query_loss_scale: float = 1.0
     output_shape: tuple[int, ...] = ()
     """Of the model's outputs on one task's queries."""
+    ends_in_log_softmax: bool = False
+
+
+class Results(NamedTuple):
+    """All are multiplied by `share`, and summed over the tasks unless `per_task`.
+
+    Attributes:
+        values: The first point's loss or, for `Goal.QUERY_OUTPUTS`, the outputs.
+        gradients: By point and tensor. For `Goal.ADAPTED_WEIGHTS`, the weights.
+        inputs: The first point's gradients by the support inputs, and by the queries if it reads
+            them, each `[tasks, rows, inputs]`. Empty unless `reaches_inputs`.
+    """
+
+    values: Tensor
+    gradients: list[list[Tensor | None]]
+    inputs: list[Tensor]
 
 
 class FusedMlp:
@@ -78,13 +146,14 @@ class FusedMlp:
 
     Attributes:
         tensors: The indices of the tensors that the network reads.
-        adapting: Those that have a rate.
+        trained: Those that have a rate, and so get a gradient.
+        adapting: Those whose rate is not zero.
         weight_count: The number of values in the weight matrices.
         unit_count: The number of inputs and activations in one row.
     """
 
-    def __init__(self, network: Network, rates: Sequence[float | None]) -> None:
-        self.network = network
+    def __init__(self, network: Network, rates: Sequence[float | None], steps: Steps) -> None:
+        self.network, self._steps = network, steps
         self._faults = FaultMonitor()
         self.tensors: list[int] = []
         self._codes: list[int] = []
@@ -99,9 +168,14 @@ class FusedMlp:
                 if index is None:
                     self._codes.append(_ABSENT)
                 else:
-                    self._codes.append(_FIXED if rate is None else _ADAPTING)
+                    self._codes.append(_FIXED if rate is None else _ADAPTING if rate else _STAYING)
                     self.tensors.append(index)
-        self.adapting = [index for index in self.tensors if rates[index] is not None]
+        self.trained = [index for index in self.tensors if rates[index] is not None]
+        self.adapting = [index for index in self.tensors if rates[index]]
+        learned = dict(steps.learned_rates)
+        self._learned = [learned[index] for index in self.adapting if index in learned]
+        self._results = _result_order(network.goal, self.trained, self.adapting, self._learned)
+        self._frozen = [index for index in self._learned if rates[index] is None]
         self.weight_count = sum(layer.inputs * layer.outputs for layer in network.layers)
         self.unit_count = network.layers[0].inputs + sum(layer.outputs for layer in network.layers)
 
@@ -111,27 +185,31 @@ class FusedMlp:
         support: tuple[Tensor, Tensor],
         query: tuple[Tensor | None, Tensor | None],
         *,
+        drift: Mapping[int, Sequence[Tensor]] | None,
         positions: Tensor | None,
         steps: int,
         batch_rows: int,
         seed: int,
         draw: int,
         per_task: bool,
+        reaches_inputs: bool,
         share: float,
-    ) -> tuple[Tensor, list[list[Tensor | None]]]:
-        """Takes `steps` SGD steps on every task from every point.
+    ) -> Results:
+        """Takes `steps` steps on every task from every point.
 
-        Returns:
-            The first point's loss, and the gradient of each tensor of each point. All are
-            multiplied by `share`, and summed over the tasks unless `per_task`. For
-            `Goal.QUERY_OUTPUTS`, the outputs and no gradients.
+        `drift` holds the vectors that gradients mix with, by tensor and point.
         """
-        _, (kind, is_mean, loss_scale, ignore_index), goal, query_scale, _ = self.network
+        _, (kind, is_mean, loss_scale, ignore_index), goal, query_scale, *_ = self.network
+        factors = [point[index] for point in points for index in self._learned]
+        if drift is not None:
+            factors = [
+                drift[index][point] for point in range(len(points)) for index in self.adapting
+            ]
         values, flat, fault = _mlp_adapt(
             [point[index] for point in points for index in self.tensors],
-            *(self._codes, self._constants, *support, *query, positions, int(goal)),
-            *(int(kind), is_mean, loss_scale, ignore_index, query_scale),
-            *(steps, batch_rows, seed, draw, per_task, share),
+            *(factors, self._codes, self._constants, *support, *query, positions, int(goal)),
+            *(int(kind), is_mean, loss_scale, ignore_index, query_scale, *self._steps[:3]),
+            *(steps, batch_rows, seed, draw, per_task, reaches_inputs, share),
         )
         if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and self._faults.has_fault(fault):
             when = (
@@ -142,25 +220,41 @@ class FusedMlp:
             classes = self.network.layers[-1].outputs
             raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
         if goal is Goal.QUERY_OUTPUTS:
-            return values.view(-1, *self.network.output_shape), []
+            outputs = values.log_softmax(-1) if self.network.ends_in_log_softmax else values
+            return Results(outputs.view(-1, *self.network.output_shape), [], [])
         remaining = iter(flat)
         gradients: list[list[Tensor | None]] = [[None] * len(point) for point in points]
         for gradient in gradients:
-            for index in self.adapting:
+            for index in self._results:
                 gradient[index] = next(remaining)
-        return values, gradients
+            for index in self._frozen:
+                gradient[index] = None
+        return Results(values, gradients, list(remaining))
+
+
+def _result_order(goal: Goal, trained: list[_T], adapting: list[_T], learned: list[_T]) -> list[_T]:
+    """The tensors of one point for which the operator returns something."""
+    if goal == Goal.ADAPTED_WEIGHTS:
+        return adapting
+    return trained + learned if goal == Goal.META_GRADIENT else trained
 
 
 @torch.library.register_fake("metaopt::mlp_adapt")
 def _(
-    starts: list[Tensor], codes: list[int], constants: list[float], x: Tensor, *options: Any
+    starts: list[Tensor], factors: list[Tensor], codes: list[int], *arguments: Any
 ) -> tuple[Tensor, list[Tensor], Tensor]:
-    _, query_x, _, _, goal, *_, per_task, _ = options
+    _, x, _, query_x, _, _, goal, *_, per_task, reaches_inputs, _ = arguments
     fault = x.new_empty((), dtype=torch.int32)
-    roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
-    losses = x.new_empty(x.shape[:1] if per_task else (), dtype=compute_dtype(starts[0].dtype))
+    values = x.new_empty(x.shape[:1] if per_task else (), dtype=compute_dtype(starts[0].dtype))
     if goal == Goal.QUERY_OUTPUTS:
-        return losses.new_empty(*query_x.shape[:2], codes[-5]), [], fault
-    adapting = [start for start, role in zip(starts, cycle(roles)) if role == _ADAPTING]
-    gradients = [losses.new_empty(*losses.shape, *start.shape) for start in adapting]
-    return losses, gradients, fault
+        return values.new_empty(*query_x.shape[:2], codes[-5]), [], fault
+    roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
+    tensors = list(zip(starts, roles, strict=False))
+    adapting = [start for start, role in tensors if role == _ADAPTING]
+    trained = [start for start, role in tensors if role != _FIXED]
+    point = _result_order(goal, trained, adapting, adapting if factors else [])
+    results = [
+        values.new_empty(*values.shape, *t.shape) for t in point * (len(starts) // len(roles))
+    ]
+    inputs = [own for own in (x, query_x) if reaches_inputs and own is not None]
+    return values, results + [values.new_empty(*own.shape[:2], codes[0]) for own in inputs], fault

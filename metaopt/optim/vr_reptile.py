@@ -1,6 +1,7 @@
 """Variance-reduced Reptile."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -111,8 +112,10 @@ class VRReptile(VarianceReduced):
     def explain(self, task_loss: TaskLoss, tasks: Tasks) -> str:
         """Which engine runs these tasks, and why no faster one does. It costs one step."""
         self._prepare()
-        job = self._job(task_loss)
-        return self._runner.explain(job, Reptile.meta_gradient, tasks, self.engine)
+        run = partial(
+            self._runner.run, self._job(task_loss), Reptile.meta_gradient, engine=self.engine
+        )
+        return self._runner.explain(run, tasks, self.engine)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"engine": self.engine, "_runner": self._runner}

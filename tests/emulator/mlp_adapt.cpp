@@ -14,8 +14,17 @@ struct Case {
   bool has_bad_label = false;
 };
 
+// What is asked of the kernel. With a body, the first layer is meta-learned but does not adapt, and
+// the inputs get gradients.
+struct Variant {
+  Goal goal;
+  StepKind kind = StepKind::kPlain;
+  bool has_body = false;
+};
+
 template <class T, class AnyDevice>
-Results adapt(AnyDevice& device, const Case& c, Goal goal) {
+Results adapt(AnyDevice& device, const Case& c, Variant variant) {
+  const auto [goal, kind, has_body] = variant;
   constexpr int kPoints = 2, kTasks = 3, kSteps = 2;
   constexpr DType kDType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
   const int depth = c.widths.size() - 1;
@@ -27,18 +36,21 @@ Results adapt(AnyDevice& device, const Case& c, Goal goal) {
         c.loss == LossKind::kBinary ? Activation::kSigmoid : Activation::kIdentity;
     Layer layer{c.widths[i], c.widths[i + 1], i + 1 < depth ? c.activation : last,
                 0.1,         i % 2 == 1,      c.has_bias};
-    layer.weight.adapts = i > 0 || !c.is_first_frozen;
+    layer.weight.adapts = i > 0 || !(c.is_first_frozen || (has_body && depth > 1));
+    layer.weight.stays = has_body && !layer.weight.adapts && !c.is_first_frozen;
+    layer.bias.stays = layer.weight.stays && c.has_bias;
     layer.bias.adapts = layer.weight.adapts && c.has_bias;
     layer.weight.rate = layer.bias.rate = 0.05;
     layers.push_back(layer);
   }
   std::vector<std::vector<T>> tensors;
   std::vector<Source> starts;
-  for (int point = 0; point < kPoints; ++point) {
+  for (int copy = 0; copy < 2 * kPoints; ++copy) {  // each point's weights, then their factors
     for (const Layer& layer : layers) {
       for (int size : {layer.inputs * layer.outputs, layer.outputs}) {
         tensors.push_back(uniform<T>(generator, size, -0.5, 0.5));
-        starts.push_back({tensors.back().data(), kDType});
+        const bool is_read = copy % 2 == 0 || kind == StepKind::kScaled || kind == StepKind::kMixed;
+        starts.push_back({is_read ? tensors.back().data() : nullptr, kDType});
       }
     }
   }
@@ -49,12 +61,21 @@ Results adapt(AnyDevice& device, const Case& c, Goal goal) {
   const Source y = c.loss == LossKind::kCrossEntropy ? Source{labels.data(), DType::kInt64}
                                                      : Source{targets.data(), kDType};
 
-  const bool predicts = goal == Goal::kQueryOutputs, per_task = c.per_task || predicts;
+  const bool predicts = goal == Goal::kQueryOutputs, per_task = c.per_task || predicts || has_body;
   const Examples support{{x.data(), kDType}, y, c.rows};
   const Examples query{support.x, predicts ? Source{} : y, c.rows};
-  const InnerLoop loop{goal, {c.loss, true, 1, -100}, 0.5, kSteps, c.batch_rows, 7};
-  const int rows = goal == Goal::kInnerGradient ? c.batch_rows : c.rows;
-  const MlpLayout layout = lay_out<AnyDevice>(layers, rows, loop.differentiated_steps(), sizeof(T));
+  const Aim aim{goal, 0.5, 2};
+  const InnerLoop loop{{c.loss, true, 1, -100},
+                       kSteps,
+                       c.batch_rows,
+                       7,
+                       aim.pulls_back(),
+                       kind,
+                       kind == StepKind::kPulled ? 4 : 0.5};
+  const TaskData tasks{support, aim.reads_queries() ? query : Examples{}, nullptr, kTasks};
+  const MlpLayout layout = lay_out<AnyDevice>(layers, aim, loop, tasks, has_body, sizeof(T));
+  std::vector<T> by_support(has_body ? x.size() : 0, NAN);
+  std::vector<T> by_queries(aim.reads_queries() ? by_support.size() : 0, NAN);
   const int points = predicts ? 1 : kPoints;
   const int64_t groups = group_count(device.concurrency(), points, kTasks);
   const int64_t slots = per_task ? kTasks : groups;
@@ -65,9 +86,9 @@ Results adapt(AnyDevice& device, const Case& c, Goal goal) {
     destinations.push_back(gradients.emplace_back(slots * tensor.size()).data());
   }
   int32_t fault = 0;
-  device.launch(MlpAdapt<T>{layout, layers.data(), depth, starts.data(),
-                            TaskData{support, query, nullptr, kTasks}, loop, groups, per_task, 1,
-                            losses.data(), destinations.data(), &fault},
+  device.launch(MlpAdapt<T>{layout, layers.data(), depth, starts.data(), tasks, loop, aim, groups,
+                            per_task, 1, losses.data(), destinations.data(), &fault,
+                            by_support.data(), by_queries.data()},
                 points * groups, layout.size * sizeof(T));
   require(fault == c.has_bad_label, "the fault flag");
 
@@ -80,7 +101,7 @@ Results adapt(AnyDevice& device, const Case& c, Goal goal) {
   Results results;
   for (const auto& values : gradients) append(results, values);
   for (const auto& values : tensors) append(results, values);
-  append(results, losses);
+  for (const auto& values : {losses, by_support, by_queries}) append(results, values);
   return results;
 }
 
@@ -99,15 +120,27 @@ int main() {
     const bool is_thorough = goal == Goal::kInnerGradient || goal == Goal::kMetaGradient;
     for (size_t i = 0; i < (is_thorough ? std::size(cases) : 1); ++i) {
       require_agreement("float64", 1e-12,
-                        [&](auto& device) { return adapt<double>(device, cases[i], goal); });
+                        [&](auto& device) { return adapt<double>(device, cases[i], {goal}); });
     }
     require_agreement("float32", 1e-4,
-                      [&](auto& device) { return adapt<float>(device, cases[3], goal); });
+                      [&](auto& device) { return adapt<float>(device, cases[3], {goal}); });
+  }
+
+  const Variant variants[] = {
+      {Goal::kAdaptedWeights, StepKind::kScaled},    {Goal::kMetaGradient, StepKind::kScaled, true},
+      {Goal::kMetaGradient, StepKind::kPlain, true}, {Goal::kInnerGradient, StepKind::kPlain, true},
+      {Goal::kInnerGradient, StepKind::kMixed},      {Goal::kPull, StepKind::kPulled},
+      {Goal::kImplicitGradient, StepKind::kPulled},  {Goal::kMatchWeights},
+      {Goal::kMatchOutputs, StepKind::kPlain, true},
+  };
+  for (Variant variant : variants) {
+    require_agreement("a variant", 1e-11,
+                      [&](auto& device) { return adapt<double>(device, cases[2], variant); });
   }
 
   Case spoiled = cases[1];
   spoiled.has_bad_label = true;
   Device device;
-  require(std::isnan(adapt<float>(device, spoiled, Goal::kInnerGradient).front()),
+  require(std::isnan(adapt<float>(device, spoiled, {Goal::kInnerGradient}).front()),
           "a bad label blocks the update");
 }

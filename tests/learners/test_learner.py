@@ -258,9 +258,9 @@ def test_conv4_gives_the_same_on_both_general_engines(device):
         (lambda m: metaopt.Reptile(m.parameters(), F.mse_loss), TypeError, "nn.Module"),
         (lambda m: metaopt.Reptile(m, F.mse_loss)(random_batch()), TypeError, "metaopt.Tasks"),
         (
-            lambda m: metaopt.Reptile(m, F.mse_loss)(
+            lambda m: metaopt.Reptile(m, F.mse_loss).closure(
                 random_tasks().map(torch.Tensor.requires_grad_)
-            ),
+            )(),
             ValueError,
             "detach them",
         ),

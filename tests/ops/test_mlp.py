@@ -9,6 +9,7 @@ from metaopt.ops.library import operators
 def arguments(device="cpu", **changes):
     good = {
         "starts": [torch.randn(2, 3, device=device), torch.randn(2, device=device)] * 2,
+        "factors": [],
         "codes": [3, 2, 0, 0, 2, 1],
         "constants": [0.0, 0.1, 0.0],
         "x": torch.randn(4, 5, 3, device=device),
@@ -22,22 +23,36 @@ def arguments(device="cpu", **changes):
         "loss_scale": 1.0,
         "ignore_index": -100,
         "query_loss_scale": 1.0,
+        "further_steps": 0,
+        "pull": 0.0,
+        "mix": 1.0,
         "steps": 2,
         "batch_rows": 3,
         "seed": 0,
         "draw": 0,
         "per_task": False,
+        "reaches_inputs": False,
         "share": 1.0,
     }
     return tuple((good | changes).values())
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("per_task", [False, True])
-def test_opcheck(per_task, device):
+@pytest.mark.parametrize("case", ["mean", "per task", "learned rates", "inputs", "weights"])
+def test_opcheck(case, device):
+    x, y = torch.randn(4, 2, 3, device=device), torch.randint(2, (4, 2), device=device)
+    weight, bias = torch.rand(2, 3, device=device), torch.rand(2, device=device)
+    maml = {"goal": 2, "query_x": x, "query_y": y, "codes": [3, 2, 0, 0, 2, 3]}
+    changes = {
+        "mean": {},
+        "per task": {"per_task": True},
+        "learned rates": maml | {"factors": [weight, weight]},
+        "inputs": maml | {"per_task": True, "reaches_inputs": True},
+        "weights": {"goal": 4, "per_task": True, "starts": [weight, bias]},
+    }[case]
     checks = ("test_schema", "test_faketensor")
     results = torch.library.opcheck(
-        operators.mlp_adapt.default, arguments(device, per_task=per_task), test_utils=checks
+        operators.mlp_adapt.default, arguments(device, **changes), test_utils=checks
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -71,6 +86,15 @@ def test_a_bad_label_sets_the_flag_and_spoils_the_gradient(device):
         ({"goal": 3, "query_x": torch.ones(4, 1, 3)}, "per task, from one point"),
         ({"goal": 1, "query_x": torch.ones(3, 1, 3), "query_y": torch.ones(3, 1)}, "does not fit"),
         ({"codes": [3, 2, 0, 0, 1, 1]}, "no weight or bias adapts"),
+        ({"factors": [torch.ones(2, 3)] * 2}, "factors do not go with the goal"),
+        ({"factors": [torch.ones(2, 3)], "mix": 0.5}, "factors must match"),
+        ({"factors": [torch.ones(3, 2)] * 2, "mix": 0.5}, "factors must match"),
+        ({"factors": [torch.ones(2, 3)] * 3, "mix": 0.5}, "too many factors"),
+        ({"mix": 0.5}, "mix does not go"),
+        ({"pull": 1.0}, "pull does not go"),
+        ({"goal": 5}, "pull does not go"),
+        ({"goal": 6}, "further_steps must be between"),
+        ({"reaches_inputs": True}, "are per task"),
         ({"loss": 9}, "unknown loss"),
         ({"steps": 0}, "steps must be between"),
         ({"batch_rows": 6}, "exceeds the support set"),

@@ -1,0 +1,66 @@
+"""What inner loops need of their surroundings and their data, wherever they are called from."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metaopt._trees import tensors_in
+from metaopt.data.tasks import Tasks
+from metaopt.engines.job import Chunk, Job
+from metaopt.engines.module_watch import is_watched, watches_paused
+
+
+def check_tasks(tasks: object) -> None:
+    if not isinstance(tasks, Tasks):
+        raise TypeError(f"tasks must be a metaopt.Tasks, not {type(tasks).__name__}")
+
+
+def environment(job: Job, tasks: Tasks) -> AbstractContextManager[Any]:
+    """Checks the job, and switches on what its passes need."""
+    check_tasks(tasks)
+    if job.rates.count(None) == len(job.rates):
+        raise ValueError("no parameter of the model can adapt: all are frozen or not optimized")
+    for param in job.survey.params:
+        if param.device != tasks.device:
+            raise ValueError(
+                f"the tasks are on device {tasks.device}, but the model has a parameter on "
+                f"{param.device}: move them to one device"
+            )
+    survey = job.survey
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_recording and not (is_watched() or survey.is_compiled or survey.is_recurrent):
+        return nullcontext()
+    stack = ExitStack()
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.enable_grad())
+    stack.enter_context(watches_paused())
+    if survey.is_compiled:
+        # A compiled graph can be neither traced, nor batched, nor differentiated twice.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    if survey.is_recurrent:
+        # cuDNN's recurrent layers need their weights in one block, and have no backward in eval
+        # mode and no double backward.
+        stack.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
+        torch._C._set_cudnn_enabled(False)
+    return stack
+
+
+def chunks(job: Job, tasks: Tasks) -> Iterator[Chunk]:
+    """Groups of equally sized tasks, in which only the inputs that the job reaches have a graph."""
+    for positions, group in tasks.groups():
+        inputs = tensors_in((group.support_x, group.query_x))
+        data = inputs + tensors_in((group.support_y, group.query_y))
+        if any(tensor.requires_grad or tensor.is_inference() for tensor in data):
+            reached = set(map(id, inputs)) if job.reaches_inputs else set()
+            group = group.map(partial(_usable, reached))
+        yield Chunk(group, positions, len(tasks))
+
+
+def _usable(reached: set[int], tensor: Tensor) -> Tensor:
+    if tensor.is_inference():
+        return tensor.clone()  # autograd cannot save a tensor that was made in inference mode
+    return tensor if id(tensor) in reached else tensor.detach()

@@ -1,0 +1,51 @@
+"""One task's forward passes, at whatever weights the model holds."""
+
+from typing import Any
+
+from torch import Tensor
+
+from metaopt._trees import Tree
+from metaopt.engines.batch_norm import (
+    Statistics,
+    norms_with_statistics,
+    recording_statistics,
+    using_statistics,
+)
+from metaopt.engines.job import Job
+from metaopt.engines.task_loss import call_model, checked_loss
+
+
+class Forward:
+    """Joins a job's model, readout and loss, and gives the queries their batch-norm statistics."""
+
+    def __init__(self, job: Job) -> None:
+        survey = job.survey
+        self._model, self._readout, self._loss_fn = survey.model, survey.readout, survey.loss_fn
+        self._modules, self._support_norms = survey.modules, job.support_norms
+
+    def support_loss(self, x: Tree, y: Tree) -> Tensor:
+        outputs = call_model(self._model, x)
+        if self._readout is not None:
+            outputs = self._readout(outputs, y, outputs)
+        return checked_loss(self._loss_fn, outputs, y)
+
+    def query_loss(self, support_x: Tree, support_y: Tree, x: Tree, y: Tree) -> Tensor:
+        return checked_loss(self._loss_fn, self.predictions(support_x, support_y, x), y)
+
+    def predictions(self, support_x: Tree, support_y: Tree, x: Tree) -> Any:
+        if self._readout is None and not self._support_norms:
+            return call_model(self._model, x)
+        support_outputs, statistics = self.support_outputs(support_x)
+        outputs = self.query_outputs(x, statistics)
+        if self._readout is None:
+            return outputs
+        return self._readout(support_outputs, support_y, outputs)
+
+    def support_outputs(self, x: Tree) -> tuple[Any, Statistics]:
+        with recording_statistics(self._support_norms) as statistics:
+            return call_model(self._model, x), statistics
+
+    def query_outputs(self, x: Tree, statistics: Statistics) -> Any:
+        """The pass that follows `support_outputs`."""
+        with using_statistics(norms_with_statistics(self._modules), statistics):
+            return call_model(self._model, x)

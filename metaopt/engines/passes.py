@@ -1,0 +1,159 @@
+"""What a general engine supplies: calls of the model at given weights, for some runs at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from metaopt._trees import Tree, map_tensors, replace_tensors, tensors_in
+from metaopt.engines.buffers import BufferChanges, buffer_slots
+from metaopt.engines.job import Chunk, InputGradient, Job, Outcome, Weights
+from metaopt.ops.library import compute_dtype
+
+Buffers: TypeAlias = dict[Tensor, Tensor]
+"""Values for the model's buffers."""
+
+
+class Held(NamedTuple):
+    """The leaves that stand for some weights, and the runs' data."""
+
+    leaves: Weights
+    support_x: Tree
+    support_y: Tree
+    query_x: Tree
+    query_y: Tree
+
+
+class Passes(ABC):
+    """Weights are the trained parameters, followed by any inputs that require gradients.
+
+    Attributes:
+        shape: The dimensions in front of every run's tensors: `()` for one run, or
+            `(tasks, points)`.
+        points: The indices of the job's points that these runs start from.
+        trained: The indices of the trained parameters in the survey.
+    """
+
+    def __init__(
+        self, job: Job, chunk: Chunk, shape: tuple[int, ...], points: Sequence[int]
+    ) -> None:
+        self.job, self.chunk, self.shape, self.points = job, chunk, shape, points
+        self.trained = [index for index, rate in enumerate(job.rates) if rate is not None]
+        self._slots = buffer_slots(job.survey.modules)
+        tasks = chunk.tasks
+        sources = tensors_in((tasks.support_x, tasks.query_x))
+        self._sources = [source for source in sources if source.requires_grad]
+        self._is_input = [source.requires_grad for source in sources]
+        data = tasks.support_x, tasks.support_y, tasks.query_x, tasks.query_y
+        self._data = [self.spread(map_tensors(Tensor.detach, tree)) for tree in data]
+        self._positions: dict[int, int] = {}  # of the leaves now held, by their id
+        self._used: set[int] = set()
+        self._advanced: Buffers | None = None
+
+    def start(self) -> Weights:
+        inputs = [self.spread(source.detach()) for source in self._sources]
+        return [self.value(index) for index in self.trained] + inputs
+
+    @abstractmethod
+    def value(self, index: int) -> Tensor:
+        """Where each run starts for one of the survey's parameters."""
+
+    @abstractmethod
+    def at_point(self, values: Sequence[Tensor]) -> Tensor:
+        """Each run's value, given one for each of the job's points."""
+
+    @abstractmethod
+    def spread(self, tree: Tree) -> Tree:
+        """Each run's tensors, given each task's."""
+
+    def by_task_and_point(self, tensor: Tensor) -> Tensor:
+        return tensor if self.shape else tensor[None, None]
+
+    @contextmanager
+    def holding(self, weights: Weights) -> Iterator[Held]:
+        """Gives the model these weights and fresh copies of its buffers, for `call`."""
+        support_x, support_y, query_x, query_y = self._data
+        inputs = [weight.detach().requires_grad_() for weight in weights[len(self.trained) :]]
+        if inputs:
+            remaining, fixed = iter(inputs), tensors_in((support_x, query_x))
+            mixed = [
+                next(remaining) if own else t for own, t in zip(self._is_input, fixed, strict=True)
+            ]
+            support_x, query_x = replace_tensors((support_x, query_x), mixed)
+        with self._holding(weights[: len(self.trained)]) as leaves:
+            self._positions = {id(leaf): position for position, leaf in enumerate(leaves + inputs)}
+            yield Held(leaves + inputs, support_x, support_y, query_x, query_y)
+
+    def call(self, function: Callable[..., Tree], *data: Tree) -> Tree:
+        """`function` on each run's `data`. The first call decides how the buffers advance."""
+        result, buffers = self._call(function, *data)
+        if self._advanced is None:
+            self._advanced = {key: value.detach().clone() for key, value in buffers.items()}
+        return result
+
+    def gradient(
+        self,
+        outputs: Sequence[Tensor],
+        leaves: Weights,
+        upstream: Sequence[Tensor] | None = None,
+        *,
+        create_graph: bool = False,
+        retain_graph: bool = False,
+    ) -> Weights:
+        """The gradient of the outputs' sum, or of their products with `upstream`."""
+        upstream = upstream or [torch.ones_like(output) for output in outputs]
+        pairs = [pair for pair in zip(outputs, upstream, strict=True) if pair[0].requires_grad]
+        if not (pairs and leaves):
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        outputs, upstream = zip(*pairs, strict=True)
+        self._check_graph(outputs, upstream)
+        found = torch.autograd.grad(
+            outputs, leaves, upstream, retain_graph or create_graph, create_graph, allow_unused=True
+        )
+        by_leaf = list(zip(leaves, found, strict=True))
+        self._used.update(self._positions[id(leaf)] for leaf, g in by_leaf if g is not None)
+        return [torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in by_leaf]
+
+    def mark_used(self, position: int) -> None:
+        """Says that the loss depends on a weight in a way that `gradient` has not seen."""
+        self._used.add(position)
+
+    def outcome(self, loss: Tensor, weights: Weights) -> Outcome:
+        """Reduces each run's loss and meta-gradient over the tasks."""
+        share = 1 / self.chunk.batch_tasks
+
+        def by_point(result: Tensor) -> list[Tensor]:
+            points = self.by_task_and_point(result).to(compute_dtype(result.dtype)).unbind(1)
+            return [own if self.job.per_task else own.sum(0).mul_(share) for own in points]
+
+        used = {index for position, index in enumerate(self.trained) if position in self._used}
+        if (preconditioner := self.job.rule.preconditioner) is not None:
+            used.update(i for index in tuple(used) for i in preconditioner.factors.get(index, ()))
+        gradients: list[list[Tensor | None]] = [[None] * len(self.job.rates) for _ in self.points]
+        for index, weight in zip(self.trained, weights, strict=False):
+            if index in used:
+                for point, gradient in zip(gradients, by_point(weight), strict=True):
+                    point[index] = gradient
+        inputs = [
+            InputGradient(self.chunk.places(), source, self.by_task_and_point(gradient)[:, 0])
+            for source, gradient in zip(self._sources, weights[len(self.trained) :], strict=True)
+        ]
+        changes = BufferChanges()
+        for buffer, value in (self._advanced or {}).items():
+            changes.add(buffer, buffer, self.by_task_and_point(value)[:, 0], share)
+        return Outcome(by_point(loss)[0], gradients, changes, inputs)
+
+    @abstractmethod
+    def _holding(self, weights: Weights) -> AbstractContextManager[Weights]:
+        """Prepares for `_call`, and gives the leaves whose gradients are those of `weights`."""
+
+    @abstractmethod
+    def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
+        """`function` on each run's `data`, and the buffers as that pass left them."""
+
+    @abstractmethod
+    def _check_graph(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+        """Raises `Unsupported` if the leaves do not account for the whole gradient."""

@@ -1,0 +1,49 @@
+"""What an inner step does with a gradient."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from metaopt.engines.inner_optimizers import InnerOptimizer
+
+
+class Preconditioner(NamedTuple):
+    """A learned linear map of each tensor's direction.
+
+    Attributes:
+        apply: `apply(direction, factors, leading)`, where all the tensors have `leading`
+            dimensions in front whose entries are independent.
+        factors: For a parameter's index in the survey, the indices of its factors.
+    """
+
+    apply: Callable[[Tensor, list[Tensor], int], Tensor]
+    factors: Mapping[int, Sequence[int]]
+
+
+def scale_elements(direction: Tensor, factors: list[Tensor], leading: int) -> Tensor:
+    """The preconditioner that has a rate for each weight. The fused engine knows it."""
+    return direction * factors[0]
+
+
+class Drift(NamedTuple):
+    """Mixes each gradient with a fixed vector: `mix * gradient + (1 - mix) * vector`.
+
+    Attributes:
+        vectors: For a parameter's index in the survey, its vector at each point.
+    """
+
+    mix: float
+    vectors: Mapping[int, Sequence[Tensor]]
+
+
+class StepRule(NamedTuple):
+    """`u -= rate * precondition(optimize(drift(gradient) + pull * (u - start)))`."""
+
+    optimizer: InnerOptimizer | None = None
+    pull: float = 0.0
+    preconditioner: Preconditioner | None = None
+    drift: Drift | None = None
+
+
+PLAIN_SGD = StepRule()

@@ -1,0 +1,60 @@
+"""The ordinary module that `Learner.adapt` returns."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metaopt._trees import Tree, map_tensors, replace_tensors, tensors_in
+from metaopt.data.tasks import Tasks
+from metaopt.engines.environment import chunks, environment
+from metaopt.engines.forward import Forward
+from metaopt.engines.job import Job, Weights
+from metaopt.engines.loop import SinglePasses
+from metaopt.engines.task_loss import Readout
+
+
+class WithReadout(nn.Module):
+    """A model followed by a readout that holds one support set's outputs and targets."""
+
+    def __init__(self, model: nn.Module, readout: Readout, support_outputs: Tree, y: Tree) -> None:
+        super().__init__()
+        self.model, self.readout = model, readout
+        self._support = support_outputs, y
+        self._names = [f"support_{index}" for index in range(len(tensors_in(self._support)))]
+        for name, tensor in zip(self._names, tensors_in(self._support), strict=True):
+            self.register_buffer(name, tensor)
+        self.training = model.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs, y = replace_tensors(self._support, [self.get_buffer(n) for n in self._names])
+        return self.readout(outputs, y, self.model(*args, **kwargs))
+
+
+def fitted_copy(job: Job, task: Tasks, adapted: Weights) -> nn.Module:
+    """The job's model at one task's `adapted` weights, with that task's batch-norm statistics."""
+    survey = job.survey
+    moving = [param for param, rate in zip(survey.params, job.rates, strict=True) if rate]
+    with environment(job, task), torch.no_grad():
+        copies: dict[int, object] = {
+            id(param): nn.Parameter(torch.empty_like(param).copy_(weight[0]))
+            for param, weight in zip(moving, adapted, strict=True)
+        }
+        if survey.readout is not None or job.support_norms:
+            passes = SinglePasses(job, next(chunks(job, task)))
+            params = [survey.params[index] for index in passes.trained]
+            weights = tensors_in([copies.get(id(param), param) for param in params])
+            with passes.holding([weight.detach() for weight in weights]) as held:
+                outputs, statistics = passes.call(Forward(job).support_outputs, held.support_x)
+            for norm, (mean, variance) in statistics.items():
+                copies |= {id(norm.running_mean): mean, id(norm.running_var): variance}
+        for module in survey.modules:
+            # The old weight_norm and spectral_norm leave a result that deepcopy refuses.
+            for value in vars(module).values():
+                if isinstance(value, Tensor) and not value.is_leaf:
+                    copies[id(value)] = value.detach().clone()
+        model, readout = copy.deepcopy((survey.model, survey.readout), copies)
+        if readout is None:
+            return model
+        return WithReadout(model, readout, *map_tensors(Tensor.clone, (outputs, held.support_y)))

@@ -1,0 +1,132 @@
+"""A classifier made of the class means of a support set."""
+
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from metaopt._checks import check_count, check_positive
+from metaopt.ops.precision import no_autocast, working_dtype
+
+Metric = Literal["euclidean", "cosine"]
+_DEFAULT_SCALES = {"euclidean": 1.0, "cosine": 10.0}
+
+
+def prototype_logits(
+    support: Tensor,
+    labels: Tensor,
+    features: Tensor,
+    metric: Metric = "euclidean",
+    scale: float | Tensor | None = None,
+    ways: int | None = None,
+) -> Tensor:
+    """The function behind `PrototypeHead`."""
+    _check_metric(metric)
+    if not (isinstance(support, Tensor) and isinstance(features, Tensor) and support.dim() > 1):
+        raise TypeError("prototypes need a model that returns a tensor of [rows, features...]")
+    if (
+        not isinstance(labels, Tensor)
+        or labels.is_floating_point()
+        or labels.shape != support.shape[:1]
+    ):
+        raise ValueError(
+            f"prototypes need an integer label for each of the {len(support)} support rows"
+        )
+    if support.shape[1:] != features.shape[1:]:
+        raise ValueError(
+            f"the support features have shape {tuple(support.shape)}, "
+            f"but the queries' have {tuple(features.shape)}"
+        )
+    if ways is None:
+        ways = int(_ClassCount.apply(labels))  # type: ignore[no-untyped-call]
+
+    dtype = working_dtype(support, features)
+    with no_autocast(features):
+        support, features = support.flatten(1).to(dtype), features.flatten(1).to(dtype)
+        # Indexing, unlike a comparison, refuses a label past the last class.
+        classes = torch.arange(ways, device=labels.device)
+        known = torch.where(labels < 0, -1, classes[labels.long().clamp(min=0)])
+        members = (classes[:, None] == known).to(dtype)
+        counts = members.sum(1)
+        means = members @ support / counts.clamp(min=1)[:, None]
+        if metric == "cosine":
+            scores = _unit(features) @ _unit(means).T
+        else:
+            # Centring keeps the digits that expanding the square would cancel.
+            centre = support.detach().mean(0)
+            features, means = features - centre, means - centre
+            lengths = features.square().sum(1, keepdim=True) + means.square().sum(1)
+            scores = 2 * features @ means.T - lengths
+        scale = _DEFAULT_SCALES[metric] if scale is None else scale
+        return (scale * scores).masked_fill(counts == 0, -torch.inf)
+
+
+def _unit(rows: Tensor) -> Tensor:
+    """A zero row stays zero, with zero derivatives of every order."""
+    squares = rows.square().sum(1, keepdim=True)
+    is_zero = squares < 1e-24
+    return rows * squares.masked_fill(is_zero, 1).rsqrt().masked_fill(is_zero, 0)
+
+
+class _ClassCount(torch.autograd.Function):
+    """One more than the largest label, as one number even under vmap."""
+
+    @staticmethod
+    def forward(labels: Tensor) -> Tensor:
+        counts = labels.amax(-1).flatten().clamp(min=0) + 1
+        if len(counts) > 1 and (counts != counts[0]).any():
+            raise ValueError("the tasks differ in their number of classes")
+        return counts[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int], labels: Tensor) -> tuple[Tensor, None]:
+        return _ClassCount.apply(labels.movedim(in_dims[0], 0)), None  # type: ignore[no-untyped-call]
+
+
+def _check_metric(metric: str) -> None:
+    if metric not in get_args(Metric):
+        raise ValueError(f"metric must be one of {get_args(Metric)}, not {metric!r}")
+
+
+class PrototypeHead(nn.Module):
+    """A readout whose logits compare each row with the class means of the support features.
+
+    The logits are `-scale * |x - mean|^2` or `scale * cos(x, mean)`, in float32 or float64. A class
+    with no support row gets minus infinity, and a row with a negative label joins no class.
+
+    Args:
+        metric: "euclidean" or "cosine".
+        scale: By default, 1 for the first and 10 for the second.
+        learn_scale: Whether the scale is meta-learned.
+        ways: The number of classes. By default it is read from the labels, which waits for a GPU.
+
+    Example:
+        >>> support, labels = torch.tensor([[0.0], [2.0], [5.0]]), torch.tensor([0, 0, 1])
+        >>> PrototypeHead()(support, labels, torch.tensor([[2.0]])).round()
+        tensor([[-1., -9.]])
+    """
+
+    def __init__(
+        self,
+        metric: Metric = "euclidean",
+        scale: float | None = None,
+        *,
+        learn_scale: bool = False,
+        ways: int | None = None,
+    ) -> None:
+        super().__init__()
+        _check_metric(metric)
+        scale = _DEFAULT_SCALES[metric] if scale is None else check_positive("scale", scale)
+        self.metric: Metric = metric
+        self.scale = nn.Parameter(torch.tensor(scale)) if learn_scale else scale
+        self.ways = None if ways is None else check_count("ways", ways)
+
+    def forward(self, support: Tensor, labels: Tensor, features: Tensor) -> Tensor:
+        return prototype_logits(support, labels, features, self.metric, self.scale, self.ways)
+
+    def extra_repr(self) -> str:
+        return f"metric={self.metric!r}"

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from image_data import load_images
 from matplotlib.figure import Figure
-from omniglot_data import load_omniglot
 from torch import nn
 from tqdm import tqdm
 
 import metaopt
-from metaopt.data import Episodes, split_classes
+from metaopt.data import Episodes
 
 WAYS, SHOTS, TRAINING_SHOTS, TASKS = 5, 5, 10, 4
 INNER_STEPS, INNER_BATCH, TEST_STEPS = 5, 10, 20
@@ -55,18 +55,13 @@ RECIPES = {
 class Experiment:
     def __init__(self, splits, test_tasks, device):
         self.device = device
-        images, labels = splits["train"]
-        training, validation = split_classes(labels, [0.9, 0.1])
+        if splits["train"].images.shape[1] != 1:
+            raise ValueError("these images are in colour, so they are not Omniglot's")
         queries = {"ways": WAYS, "shots": SHOTS, "queries": 5, "tasks_per_batch": 10}
-        self.validation = Episodes(
-            images, labels, **queries, batches=max(1, test_tasks // 80), classes=validation
-        )
+        self.validation = Episodes(*splits["valid"], **queries, batches=max(1, test_tasks // 80))
         self.test = Episodes(*splits["test"], **queries, batches=max(1, test_tasks // 10))
-
-        # Each quarter turn of a character counts as a new character.
-        kept = torch.isin(labels, torch.from_numpy(training))
-        self.images = torch.cat([images[kept].rot90(turn, (2, 3)) for turn in range(4)]).to(device)
-        self.labels = torch.cat([4 * labels[kept] + turn for turn in range(4)])
+        images, self.labels = splits["train"].with_rotations()
+        self.images = images.to(device)
 
     def training_tasks(self, batches, seed):
         return Episodes(self.images, self.labels, WAYS, TRAINING_SHOTS, 0, TASKS, batches, seed)
@@ -158,7 +153,7 @@ def main():
     parser.add_argument("--plot", type=Path, default=Path("outputs/omniglot.png"))
     args = parser.parse_args()
     try:
-        experiment = Experiment(load_omniglot(args.data), args.test_tasks, args.device)
+        experiment = Experiment(load_images(args.data, WAYS, 28), args.test_tasks, args.device)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -59,4 +59,4 @@ def test_omniglot_example_reads_both_layouts(omniglot):
 
 
 def test_omniglot_example_names_what_is_missing(tmp_path):
-    assert "holds no images_background" in run("omniglot.py", "--data", tmp_path).stderr
+    assert "holds no class folders" in run("omniglot.py", "--data", tmp_path).stderr

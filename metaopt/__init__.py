@@ -1,6 +1,6 @@
 """Meta-learning with many tasks, on fused C++ and CUDA kernels."""
 
-from metaopt import data, metrics, models, nn, optim
+from metaopt import data, metrics, models, nn, optim, weighting
 from metaopt.data.tasks import Tasks
 from metaopt.engines.inner_optimizers import InnerAdam, InnerMomentum
 from metaopt.engines.task_loss import TaskLoss
@@ -44,4 +44,5 @@ __all__ = [
     "models",
     "nn",
     "optim",
+    "weighting",
 ]

@@ -4,8 +4,10 @@
 #include "core/cca.h"
 #include "core/cca_rows.h"
 #include "core/gradient_rules.h"
+#include "core/hull.h"
 #include "core/mlp_adapt.h"
 #include "core/outer_step.h"
+#include "core/pcgrad.h"
 
 #define METAOPT_FOR_EACH_KERNEL(X) \
   X(CcaSolve)                      \
@@ -13,6 +15,8 @@
   X(ChunkMoments<float>)           \
   X(ChunkMoments<double>)          \
   X(CombineMoments)                \
+  X(HullWeights)                   \
+  X(ProjectConflicts)              \
   X(Displace<float>)               \
   X(Displace<double>)              \
   X(MultiTensor<FlagNonFinite>)    \

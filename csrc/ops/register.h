@@ -6,6 +6,7 @@
 #include "ops/cca.h"
 #include "ops/mlp.h"
 #include "ops/multi_tensor.h"
+#include "ops/weighting.h"
 
 namespace metaopt::ops {
 
@@ -15,6 +16,8 @@ void define_operators(Library& library) {
   library.def(kCcaPullBack);
   library.def(kCcaMoments);
   library.def(kCcaDisplace);
+  library.def(kHullWeights);
+  library.def(kProjectConflicts);
   library.def(kAnyNonFinite);
   library.def(kDiscount);
   library.def(kSwap);
@@ -29,6 +32,8 @@ void implement_operators(Library& library) {
   library.impl("cca_pull_back_kernel", TORCH_BOX(&cca_pull_back<Device>));
   library.impl("cca_moments", TORCH_BOX(&cca_moments<Device>));
   library.impl("cca_displace", TORCH_BOX(&cca_displace<Device>));
+  library.impl("hull_weights", TORCH_BOX(&hull_weights<Device>));
+  library.impl("project_conflicts", TORCH_BOX(&project_conflicts<Device>));
   library.impl("any_nonfinite", TORCH_BOX(&any_nonfinite<Device>));
   library.impl("discount_", TORCH_BOX(&discount_<Device>));
   library.impl("swap_", TORCH_BOX(&swap_<Device>));

@@ -32,6 +32,8 @@ from metaopt.learners.closure import (
 from metaopt.learners.fitted import fitted_copy
 from metaopt.learners.oversight import Oversight
 from metaopt.learners.rates import InnerRates, rates_by_parameter
+from metaopt.learners.weighted import deliver_weighted
+from metaopt.weighting.combination import Weighting, check_weighting
 
 
 class Options(TypedDict, total=False):
@@ -115,12 +117,16 @@ class Learner(nn.Module, ABC):
         self._commit(outcome, None)
         return per_task_losses(job, outcome)
 
-    def closure(self, tasks: Tasks) -> MetaClosure:
+    def closure(self, tasks: Tasks, weighting: Weighting | None = None) -> MetaClosure:
         """For `optimizer.step`: sets `.grad` to the mean meta-gradient, and returns the mean loss.
 
         Under `STORM`, the previous and the current weights are evaluated in one pass.
+        A `weighting` from `metaopt.weighting` takes the mean's place in `.grad`, and keeps every
+        task's meta-gradient for the length of the step.
         """
-        return MetaClosure(partial(self._mean_gradients, tasks))
+        if weighting is not None:
+            check_weighting(weighting)
+        return MetaClosure(partial(self._mean_gradients, tasks, weighting))
 
     def predict(self, tasks: Tasks, inner_steps: int | None = None) -> Tree:
         """The predictions for each task's queries after adaptation, `[tasks, ...]`.
@@ -233,12 +239,18 @@ class Learner(nn.Module, ABC):
             job.steps = check_count("inner_steps", inner_steps, least=0)
         return job
 
-    def _mean_gradients(self, tasks: Tasks, previous: Mapping[int, Tensor]) -> MetaGradients:
+    def _mean_gradients(
+        self, tasks: Tasks, weighting: Weighting | None, previous: Mapping[int, Tensor]
+    ) -> MetaGradients:
         job = self._training_job()
+        job.per_task = weighting is not None
         if previous:
             job.points.append(previous_point(job.survey.params, previous))
         outcome = self._run(job, tasks)
-        return deliver(job, outcome, partial(self._commit, outcome))
+        commit = partial(self._commit, outcome)
+        if weighting is None:
+            return deliver(job, outcome, commit)
+        return deliver_weighted(job, outcome, commit, weighting, tasks, may_learn=self.training)
 
     def _commit(self, outcome: Outcome, skip: Tensor | None) -> None:
         if self.training and not is_rehearsal():

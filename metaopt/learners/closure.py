@@ -30,14 +30,18 @@ def previous_point(params: Weights, previous: Mapping[int, Tensor]) -> Weights:
 
 def deliver(job: Job, outcome: Outcome, commit: Callable[[Tensor | None], None]) -> MetaGradients:
     """Sets `.grad` to the current point's mean meta-gradient."""
+    check_has_gradient(outcome)
     params = job.survey.params
     current = _by_parameter(params, outcome.gradients[0])
-    if not current:
-        raise ValueError("the loss does not depend on any parameter that adapts")
     for param in params:
         param.grad = current.get(id(param))
     previous = _by_parameter(params, outcome.gradients[1]) if len(job.points) > 1 else None
     return MetaGradients(outcome.losses, current, previous, commit)
+
+
+def check_has_gradient(outcome: Outcome) -> None:
+    if all(gradient is None for gradient in outcome.gradients[0]):
+        raise ValueError("the loss does not depend on any parameter that adapts")
 
 
 def _by_parameter(params: Weights, gradients: Sequence[Tensor | None]) -> Gradients:

@@ -1,0 +1,88 @@
+"""Applies any weighting to the tasks' gradients, at one point or at both of STORM's."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from metaopt.data.tasks import Tasks
+from metaopt.engines.randomness import is_rehearsal, rehearsal
+from metaopt.ops.precision import no_autocast
+from metaopt.weighting.jacobian import Jacobian, gram, products, weighted_sum
+from metaopt.weighting.simol import SIMOL
+from metaopt.weighting.solver import Solver
+
+GramWeighting: TypeAlias = Callable[[Tensor], Tensor]
+Weighting: TypeAlias = SIMOL | GramWeighting
+"""`SIMOL`, or any function from the `[T, T]` Gram matrix of the gradients to `[T]` weights."""
+
+Directions: TypeAlias = list[list[Tensor | None]]
+Commit: TypeAlias = Callable[[Tensor | None], None]
+
+
+def check_weighting(weighting: object) -> None:
+    if isinstance(weighting, type):
+        raise TypeError(f"weighting must be an instance: write {weighting.__name__}()")
+    if not callable(weighting):
+        raise TypeError(
+            "weighting must be one of metaopt.weighting's, or a function from a Gram matrix to "
+            f"weights, not {weighting!r}"
+        )
+    # An aggregator maps a square matrix to a vector too, but not to weights.
+    for base in type(weighting).__mro__:
+        if base.__name__ == "Aggregator" and base.__module__.startswith("torchjd."):
+            name = type(weighting).__name__
+            raise TypeError(f"TorchJD's {name} is an aggregator: pass a weighting, {name}Weighting")
+
+
+def combine(
+    weighting: Weighting, tasks: Tasks, jacobians: Sequence[Jacobian], may_learn: bool
+) -> tuple[Directions, Commit]:
+    """The weighted gradient at each point, of which the first is the current one.
+
+    Also returns the call that lets SIMOL advance, unless its flag says that the step was skipped.
+    """
+    with no_autocast(next(part for part in jacobians[0] if part is not None)):
+        if not isinstance(weighting, SIMOL):
+            weights = solve(weighting, torch.stack(list(map(gram, jacobians))), may_learn)
+            return list(map(weighted_sum, jacobians, weights)), _nothing
+        proposal = weighting.propose(tasks)
+        directions = [weighted_sum(jacobian, proposal.weights) for jacobian in jacobians]
+        if not may_learn:
+            return directions, _nothing
+        return directions, partial(proposal.learn, products(jacobians[0], directions[0]))
+
+
+def solve(weighting: GramWeighting, grams: Tensor, may_learn: bool = True) -> Tensor:
+    """The weights for each point's Gram matrix, all with the same random draws."""
+    if isinstance(weighting, Solver):
+        weights: Tensor = weighting(grams)
+        return weights
+    # Another library's weighting may raise on a step that has to be skipped, or remember it.
+    if not grams.isfinite().all():
+        return torch.full_like(grams[:, 0], math.nan)
+    previous = []
+    for matrix in grams[1:]:
+        with rehearsal(grams.device):
+            previous.append(_call(weighting, matrix, may_learn=False))
+    return torch.stack([_call(weighting, grams[0], may_learn and not is_rehearsal()), *previous])
+
+
+def _call(weighting: GramWeighting, matrix: Tensor, may_learn: bool) -> Tensor:
+    if not may_learn and isinstance(weighting, nn.Module):
+        weighting = copy.deepcopy(weighting)  # some learn from every call
+    weights = weighting(matrix)
+    if not isinstance(weights, Tensor) or weights.shape != matrix.shape[:1]:
+        found = tuple(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__
+        raise ValueError(
+            f"the weighting must return one weight for each of {len(matrix)} tasks, not {found}"
+        )
+    return weights.detach().to(matrix)
+
+
+def _nothing(skip: Tensor | None) -> None:
+    pass

@@ -1,0 +1,49 @@
+"""Products with the matrix that has one row for each task's gradient."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Jacobian: TypeAlias = Sequence[Tensor | None]
+"""For each parameter, the tasks' gradients as `[tasks, ...]`, or `None` if it has none."""
+
+_BLOCK = 1 << 18  # values widened at a time on a CPU, so that they stay in its cache
+_ACCELERATOR_BLOCK = 1 << 25
+
+
+def gram(jacobian: Jacobian) -> Tensor:
+    """The inner products, in float64: float32 would overflow, and lose a short MGDA direction."""
+    matrices = [_rows(part) for part in jacobian if part is not None]
+    first = matrices[0]
+    if first.is_mps:  # it has no float64
+        return gram([matrix.cpu() for matrix in matrices])
+    total = first.new_zeros(len(first), len(first), dtype=torch.float64)
+    columns = max(256, (_BLOCK if first.is_cpu else _ACCELERATOR_BLOCK) // len(first))
+    for matrix in matrices:
+        for block in matrix.split(columns, dim=1):
+            widened = block.double()
+            total.addmm_(widened, widened.T)
+    return total
+
+
+def weighted_sum(jacobian: Jacobian, weights: Tensor) -> list[Tensor | None]:
+    return [
+        None if part is None else (weights.to(part) @ _rows(part)).view(part.shape[1:])
+        for part in jacobian
+    ]
+
+
+def products(jacobian: Jacobian, direction: Sequence[Tensor | None]) -> Tensor:
+    """Each task's inner product with `direction`."""
+    terms = [
+        _rows(part) @ vector.flatten()
+        for part, vector in zip(jacobian, direction, strict=True)
+        if part is not None and vector is not None
+    ]
+    return torch.stack(terms).sum(0)
+
+
+def _rows(part: Tensor) -> Tensor:
+    return part.reshape(len(part), part.shape[1:].numel())

@@ -63,6 +63,24 @@ def assert_same_model(actual, expected, tolerance=1e-9):
     assert_equal(actual.state_dict(), expected.state_dict(), tolerance)
 
 
+def assert_gradient_is_the_slope(make_learner, model, tasks):
+    """Along a random direction, by central differences at fixed random draws."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    direction, start = list(map(torch.randn_like, params)), copy.deepcopy(model.state_dict())
+
+    def loss(shift):
+        model.load_state_dict(start)
+        torch._foreach_add_([param.data for param in params], direction, alpha=shift)
+        torch.manual_seed(3)
+        return make_learner().closure(tasks)()
+
+    slope = (loss(1e-7) - loss(-1e-7)) / 2e-7
+    loss(0)
+    pairs = zip(params, direction, strict=True)
+    assert_equal(sum((p.grad * d).sum() for p, d in pairs if p.grad is not None), slope, 1e-6)
+    assert slope.abs() > 1e-3
+
+
 def gradients_of(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 

@@ -1,7 +1,9 @@
 """One task's forward passes, at whatever weights the model holds."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from metaopt._trees import Tree
@@ -11,6 +13,7 @@ from metaopt.engines.batch_norm import (
     recording_statistics,
     using_statistics,
 )
+from metaopt.engines.checkpointing import WithoutRecomputation
 from metaopt.engines.job import Job
 from metaopt.engines.task_loss import call_model, checked_loss
 
@@ -42,10 +45,15 @@ class Forward:
         return self._readout(support_outputs, support_y, outputs)
 
     def support_outputs(self, x: Tree) -> tuple[Any, Statistics]:
-        with recording_statistics(self._support_norms) as statistics:
+        with recording_statistics(self._support_norms) as statistics, self._once():
             return call_model(self._model, x), statistics
 
     def query_outputs(self, x: Tree, statistics: Statistics) -> Any:
         """The pass that follows `support_outputs`."""
-        with using_statistics(norms_with_statistics(self._modules), statistics):
+        with using_statistics(norms_with_statistics(self._modules), statistics), self._once():
             return call_model(self._model, x)
+
+    def _once(self) -> AbstractContextManager[object]:
+        """The two passes normalise differently, which a later run of a block would not know."""
+        is_needed = self._support_norms and torch.is_grad_enabled()
+        return WithoutRecomputation() if is_needed else nullcontext()

@@ -1,4 +1,4 @@
-"""A step's memory does not grow with the number of tasks.
+"""A step's memory does not grow with the number of tasks, and hardly with the inner steps.
 
 Run as a script, this prints the growth of its own peak, which nothing earlier has raised.
 """
@@ -16,6 +16,9 @@ import torch.nn.functional as F
 import metaopt
 
 WEIGHT_BYTES = 4 * 10_401
+MORE_STEPS = 200
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounting")
 
 
 def peak_bytes(device):
@@ -41,16 +44,37 @@ def growth(form, device):
     return peaks[-1] - peaks[-2]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's and Linux's accounting")
-@pytest.mark.parametrize("form", ["loop", "batched", "fused", "every task's gradient"])
-def test_peak_memory_is_the_same_for_1000_tasks_as_for_100(form, device):
+def growth_with_steps(form, device):
+    name, engine = form.split()
+    model = metaopt.models.mlp([1, 100, 100, 1]).to(device)
+    # One step's activations are twenty times the weights.
+    tasks = next(iter(metaopt.data.Sinusoids(500, tasks_per_batch=1))).to(device)
+    peaks = []
+    for steps in (2, 2, 2 + MORE_STEPS):
+        getattr(metaopt, name)(model, F.mse_loss, 1e-4, steps, engine=engine).closure(tasks)()
+        peaks.append(peak_bytes(device))
+    return peaks[-1] - peaks[-2]
+
+
+def copies_gained(function, form, device):
     # A fixed threshold makes malloc return freed tensors to the system.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "32768", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, __file__, form, device.type]
-    copies = int(subprocess.check_output(command, env=environment)) / WEIGHT_BYTES
+    command = [sys.executable, __file__, function.__name__, form, device.type]
+    return int(subprocess.check_output(command, env=environment)) / WEIGHT_BYTES
+
+
+@pytest.mark.parametrize("form", ["loop", "batched", "fused", "every task's gradient"])
+def test_peak_memory_is_the_same_for_1000_tasks_as_for_100(form, device):
+    copies = copies_gained(growth, form, device)
     # Keeping anything like the weights for each task would add 900 copies, as the last form shows.
     assert copies > 800 if form == "every task's gradient" else copies < 45
 
 
+@pytest.mark.parametrize("form", ["FOMAML loop", "FOMAML fused", "MAML loop", "MAML fused"])
+def test_an_inner_step_keeps_one_copy_of_the_weights_if_it_is_differentiated(form, device):
+    copies = copies_gained(growth_with_steps, form, device) / MORE_STEPS
+    assert copies < 0.2 if form.startswith("FOMAML") else 0.5 < copies < 2
+
+
 if __name__ == "__main__":
-    print(growth(*sys.argv[1:]))
+    print(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -1,16 +1,25 @@
 """MAML's gradient on the kinds of model that resist second derivatives."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import metaopt
 from tests import oracles
-from tests.helpers import GENERAL_ENGINES, assert_equal, gradients_of, random_tasks, small_mlp
+from tests.helpers import (
+    GENERAL_ENGINES,
+    assert_equal,
+    assert_gradient_is_the_slope,
+    gradients_of,
+    random_tasks,
+    small_mlp,
+)
 
 
 class Recurrent(nn.Module):
@@ -47,9 +56,14 @@ def transformer():
     return nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Flatten(), nn.Linear(12, 2))
 
 
+def resnet():
+    stem = nn.Conv2d(2, 2, 3, stride=2, bias=False), nn.BatchNorm2d(2), nn.ReLU(inplace=True)
+    return nn.Sequential(*stem, Residual())
+
+
 MODELS = {
     "conv4": (lambda: metaopt.models.conv4(1, 3, 2, image_size=16), (1, 16, 16)),
-    "residual": (Residual, (2, 4, 4)),
+    "residual": (resnet, (2, 7, 7)),
     "lstm": (lambda: Recurrent(nn.LSTM), (2, 3)),
     "gru": (lambda: Recurrent(nn.GRU), (2, 3)),
     "transformer": (transformer, (3, 4)),
@@ -79,18 +93,55 @@ def test_the_gradient_is_that_of_the_unrolled_loop(name, engine, training, devic
     assert_equal((loss, found), expected, 1e-9)
 
 
-@pytest.mark.parametrize("engine", GENERAL_ENGINES)
-def test_pulling_back_replays_dropout_and_mini_batches(engine, device):
-    model = nn.Sequential(small_mlp(widths=(3, 4, 4)), nn.Dropout(), small_mlp(widths=(4, 2)))
-    tasks, weight = random_tasks(device), model.to(device)[0][0].weight
+def images(device):
+    x, y = torch.randn(2, 4, 6, 1, 16, 16, dtype=torch.float64), torch.arange(2).repeat(2, 4, 3)
+    return metaopt.Tasks(x[0], y[0], x[1], y[1]).to(device)
 
-    def loss(shift):
-        torch.manual_seed(3)
-        weight.data[0, 0] += shift
-        value = metaopt.MAML(model, F.mse_loss, 0.1, 3, 2, engine=engine).closure(tasks)()
-        weight.data[0, 0] -= shift
-        return value
 
-    slope = (loss(1e-6) - loss(-1e-6)) / 2e-6
-    loss(0)
-    assert_equal(weight.grad[0, 0], slope, 1e-7)
+@pytest.mark.parametrize("engine", ["auto", *GENERAL_ENGINES])
+@pytest.mark.parametrize("learner", [metaopt.MAML, partial(metaopt.ANIL, head="18")])
+def test_conv4_with_dropout_and_mini_batches(learner, engine, device):
+    model = metaopt.models.conv4(1, 3, 2, image_size=16)
+    model.insert(8, nn.Dropout(0.2)).to(device, torch.float64)
+    options = {"inner_lr": 0.05, "inner_steps": 2, "inner_batch_size": 4, "engine": engine}
+    assert_gradient_is_the_slope(
+        partial(learner, model, F.cross_entropy, **options), model, images(device)
+    )
+
+
+@pytest.mark.parametrize("engine", ["auto", *GENERAL_ENGINES])
+@pytest.mark.parametrize("readout", [None, metaopt.nn.PrototypeHead("cosine")])
+@pytest.mark.parametrize("training", [True, False])
+def test_the_support_statistics_are_differentiated(training, readout, engine, device):
+    model = metaopt.models.conv4(1, 3, 2, image_size=16).to(device, torch.float64)
+
+    def learner():
+        options = {"readout": readout, "transductive": False, "engine": engine}
+        return metaopt.MAML(model.train(), F.cross_entropy, 0.01, 1, **options).train(training)
+
+    assert_gradient_is_the_slope(learner, model, images(device))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(small_mlp(widths=(3, 4, 4)), nn.BatchNorm1d(4), nn.Dropout())
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(checkpoint(self.block, x, use_reentrant=False))
+
+
+@pytest.mark.parametrize("transductive", [True, False])
+def test_activation_checkpointing(transductive, device):
+    model = Checkpointed().to(device, torch.float64)
+    learner = partial(metaopt.MAML, model, F.mse_loss, 0.1, 2, transductive=transductive)
+    assert_gradient_is_the_slope(learner, model, random_tasks(device))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_model_is_still_second_order(device):
+    model = Checkpointed().to(device, torch.float64)
+    compiled = torch.compile(model, backend="aot_eager")
+    learner = partial(metaopt.MAML, compiled, F.mse_loss, {"block.0": 0.1, "head": 0.2}, 2)
+    assert_gradient_is_the_slope(learner, model, random_tasks(device))

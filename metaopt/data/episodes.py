@@ -18,9 +18,11 @@ from metaopt.data.tasks import Tasks
 class Episodes(TaskSampler):
     """N-way K-shot tasks, with labels renumbered from 0 in each task.
 
+    `Tasks.classes` holds the original labels.
+
     Args:
-        x: A tensor with one row for each example, or a map-style data set whose items are inputs
-            or `(input, label)` pairs, such as `ImageFolder`.
+        x: A tensor with one row for each example, a list of strings, or a map-style data set whose
+            items are inputs or `(input, label)` pairs, such as `ImageFolder`.
         labels: Each example's class, as a number or a string. By default, `x.targets`.
         ways: Classes in a task.
         shots: Support examples of each class.
@@ -51,7 +53,8 @@ class Episodes(TaskSampler):
         classes: ArrayLike | None = None,
     ) -> None:
         super().__init__(tasks_per_batch, batches, seed)
-        self.x = x
+        # A pandas column would look rows up by its index, but labels go by position.
+        self.x = x.tolist() if hasattr(x, "iloc") else x  # type: ignore[union-attr]
         self.ways = check_count("ways", ways)
         self.shots = check_count("shots", shots)
         self.queries = check_count("queries", queries, least=0)
@@ -70,31 +73,34 @@ class Episodes(TaskSampler):
                     f"class {label!r} has {len(rows)} examples, fewer than shots + queries = "
                     f"{shots + queries}: lower those, or leave it out with classes="
                 )
-        self._members = list(members.values())
+        self._classes, self._members = list(members), list(members.values())
 
     def draw(self, generator: np.random.Generator, share: slice) -> Tasks:
-        rows = np.array(
-            [
-                [
-                    generator.choice(self._members[label], self.shots + self.queries, replace=False)
-                    for label in generator.choice(len(self._members), self.ways, replace=False)
-                ]
-                for _ in range(self.tasks_per_batch)
-            ]
-        )
-        support, query = np.split(rows[share], [self.shots], axis=2)
-        return Tasks(*self._gather(support), *(self._gather(query) if self.queries else ()))
+        size, rows, classes = self.shots + self.queries, [], []
+        for _ in range(self.tasks_per_batch):
+            chosen = generator.choice(len(self._members), self.ways, replace=False)
+            rows.append([generator.choice(self._members[c], size, replace=False) for c in chosen])
+            classes.append([self._classes[c] for c in chosen])
+        support, query = np.split(np.array(rows)[share], [self.shots], axis=2)
+        query_set = self._gather(query) if self.queries else ()
+        return Tasks(*self._gather(support), *query_set, classes=classes[share])
 
     def _gather(self, rows: NDArray[np.int64]) -> tuple[Tree, Tensor]:
+        x = self._inputs(rows.reshape(len(rows), -1))
         tasks, ways, per_class = rows.shape
+        device = next((tensor.device for tensor in tensors_in(x)), None)
+        return x, torch.arange(ways, device=device).repeat_interleave(per_class).repeat(tasks, 1)
+
+    def _inputs(self, rows: NDArray[np.int64]) -> Tree:
         if isinstance(self.x, Tensor):
             flat = self.x.index_select(0, torch.from_numpy(rows.ravel()).to(self.x.device))
         else:
             items = (self.x[row] for row in rows.ravel().tolist())
-            flat = default_collate([item[0] if isinstance(item, tuple) else item for item in items])
-        x = map_tensors(lambda tensor: tensor.unflatten(0, (tasks, -1)), flat)
-        device = next((tensor.device for tensor in tensors_in(x)), None)
-        return x, torch.arange(ways, device=device).repeat_interleave(per_class).repeat(tasks, 1)
+            inputs = [item[0] if isinstance(item, tuple) else item for item in items]
+            if any(isinstance(own, str) for own in inputs):
+                return np.array(inputs, dtype=object).reshape(rows.shape)
+            flat = default_collate(inputs)
+        return map_tensors(lambda tensor: tensor.unflatten(0, rows.shape), flat)
 
 
 def split_classes(labels: ArrayLike, sizes: Sequence[float], seed: int = 0) -> list[NDArray[Any]]:

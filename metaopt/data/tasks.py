@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from metaopt._trees import Tree, join_trees, map_tensors, replace_tensors, signature, tensors_in
+from metaopt.data.texts import as_labels, checked_text_set, checked_texts, holds_text
 
 _FIELDS = ("support_x", "support_y", "query_x", "query_y", "ids", "features")
 
@@ -15,8 +16,8 @@ _FIELDS = ("support_x", "support_y", "query_x", "query_y", "ids", "features")
 class Tasks:
     """Support and query sets, in tensors of shape `[tasks, rows, ...]`.
 
-    An `x` is a tensor (`model(x)`), a tuple (`model(*x)`) or a mapping (`model(**x)`). A `y` may
-    be `None` for unsupervised tasks.
+    An `x` is a tensor (`model(x)`), a tuple (`model(*x)`) or a mapping (`model(**x)`). For
+    `MetaPrompter` it is each task's list of strings. A `y` may be `None` for unsupervised tasks.
 
     Args:
         support_x: The inputs that each task adapts on.
@@ -25,6 +26,7 @@ class Tasks:
         query_y: Their targets.
         ids: An integer name for each task.
         features: A description of each task.
+        classes: For each task, a list of the classes that its labels 0, 1, ... stand for.
 
     Example:
         >>> tasks = Tasks(torch.randn(8, 10, 3), torch.randn(8, 10, 1))
@@ -34,6 +36,9 @@ class Tasks:
 
     is_ragged = False
     """Whether the tasks differ in size, so that each field is a list. See `from_list`."""
+    is_text = False
+    """Whether the inputs are raw strings."""
+    classes: list[list[Any]] | None = None
 
     def __init__(
         self,
@@ -44,15 +49,21 @@ class Tasks:
         *,
         ids: Tensor | Sequence[int] | None = None,
         features: Tensor | None = None,
+        classes: Iterable[Iterable[Any]] | None = None,
     ) -> None:
-        self.support_x, self.support_y = _checked_set("support", support_x, support_y)
+        self.is_text = not isinstance(support_x, Tensor) and holds_text(support_x)
+        checked = checked_text_set if self.is_text else _checked_set
+        self.support_x: Tree
+        self.support_y: Tree
+        self.support_x, self.support_y = checked("support", support_x, support_y)
         self.query_x, self.query_y = query_x, query_y
         if query_x is not None or query_y is not None:
-            self.query_x, self.query_y = _checked_set("query", query_x, query_y)
-        first = tensors_in(self.support_x)[0]
+            self.query_x, self.query_y = checked("query", query_x, query_y)
+        first = tensors_in(self.support_y if self.is_text else self.support_x)[0]
         self._count, self.device = first.shape[0], first.device
         self.ids = None if ids is None else torch.as_tensor(ids, device=self.device)
         self.features = features
+        self.classes = _checked_classes(classes, self._count)
         self._check_fields()
 
     @staticmethod
@@ -61,6 +72,7 @@ class Tasks:
         *,
         ids: Tensor | Sequence[int] | None = None,
         features: Tensor | None = None,
+        classes: Iterable[Iterable[Any]] | None = None,
     ) -> "Tasks":
         """Batches `(support_x, support_y)` or `(support_x, support_y, query_x, query_y)` tuples.
 
@@ -74,9 +86,13 @@ class Tasks:
                 "every task must be (support_x, support_y), "
                 "or every task (support_x, support_y, query_x, query_y)"
             )
-        if len(set(map(signature, items))) == 1:
-            return Tasks(*join_trees(torch.stack, items), ids=ids, features=features)
-        return _RaggedTasks(items, ids, features)
+        items = [_text_task(*item) if holds_text(item[0]) else item for item in items]
+        if len(set(map(_signature, items))) > 1:
+            return _RaggedTasks(items, ids, features, classes)
+        fields = list(join_trees(torch.stack, items))
+        if holds_text(fields[0]):
+            fields[::2] = [[item[place] for item in items] for place in range(0, len(fields), 2)]
+        return Tasks(*fields, ids=ids, features=features, classes=classes)
 
     def __len__(self) -> int:
         return self._count
@@ -116,26 +132,37 @@ class Tasks:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tasks":
         """The tasks that result from applying `function` to every tensor."""
-        return Tasks(**{name: map_tensors(function, getattr(self, name)) for name in _FIELDS})
+        return Tasks(**self._mapped_fields(function), classes=self.classes)
 
     def split(self, size: int) -> Iterator["Tasks"]:
         """Consecutive batches of at most `size` tasks."""
         fields = {name: getattr(self, name) for name in _FIELDS}
-        if self.is_ragged or not any(tensor.requires_grad for tensor in tensors_in(fields)):
+        has_graph = any(tensor.requires_grad for tensor in tensors_in(fields))
+        if self.is_ragged or self.is_text or not has_graph:
             yield from (self[start : start + size] for start in range(0, len(self), size))
             return
         # Unlike slices, these pieces share one backward pass, whose cost is linear in the tasks.
-        for pieces in zip(*(tensor.split(size) for tensor in tensors_in(fields)), strict=True):
-            yield Tasks(**replace_tensors(fields, pieces))
+        parts = zip(*(tensor.split(size) for tensor in tensors_in(fields)), strict=True)
+        for start, pieces in zip(range(0, len(self), size), parts, strict=True):
+            classes = _take(self.classes, slice(start, start + size))
+            yield Tasks(**replace_tensors(fields, pieces), classes=classes)
 
     def groups(self) -> Sequence[tuple[Tensor | None, "Tasks"]]:
         """Stacks of equally sized tasks with their positions, which are `None` for all in order."""
         return ((None, self),)
 
     def _select(self, index: Any) -> "Tasks":
-        return self.map(lambda tensor: tensor[index])
+        fields = self._mapped_fields(lambda tensor: tensor[index])
+        if self.is_text:
+            fields |= {name: _take(fields[name], index) for name in ("support_x", "query_x")}
+        return Tasks(**fields, classes=_take(self.classes, index))
+
+    def _mapped_fields(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tree]:
+        return {name: map_tensors(function, getattr(self, name)) for name in _FIELDS}
 
     def _check_fields(self) -> None:
+        if self.is_text and self.query_x is not None and len(self.query_x) != self._count:
+            raise ValueError(f"support_x holds {self._count} tasks, query_x {len(self.query_x)}")
         fields = vars(self)
         for name in _FIELDS:
             for tensor in () if fields[name] is None else tensors_in(fields[name]):
@@ -158,12 +185,15 @@ class _RaggedTasks(Tasks):
         items: list[tuple[Tree, ...]],
         ids: Tensor | Sequence[int] | None,
         features: Tensor | None,
+        classes: Iterable[Iterable[Any]] | None,
     ) -> None:
         singles = [Tasks.from_list([item]) for item in items]
         if len(devices := {single.device for single in singles}) > 1:
             raise ValueError(f"the tasks are on several devices: {sorted(map(str, devices))}")
         if len({single.query_x is None for single in singles}) > 1:
             raise ValueError("some tasks have a query set and some have none")
+        if len({single.is_text for single in singles}) > 1:
+            raise ValueError("some tasks hold strings and some hold tensors")
         for name, values in (("ids", ids), ("features", features)):
             if values is not None and len(values) != len(items):
                 raise ValueError(f"there are {len(items)} tasks, but {len(values)} {name}")
@@ -172,11 +202,12 @@ class _RaggedTasks(Tasks):
             is_given = getattr(singles[0], name) is not None
             setattr(self, name, [item[position] for item in items] if is_given else None)
         self.ids = None if ids is None else torch.as_tensor(ids, device=self.device)
-        self.features = features
+        self.features, self.is_text = features, singles[0].is_text
+        self.classes = _checked_classes(classes, self._count)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Tasks:
         items, ids, features = map_tensors(function, (self._items, self.ids, self.features))
-        return Tasks.from_list(items, ids=ids, features=features)
+        return Tasks.from_list(items, ids=ids, features=features, classes=self.classes)
 
     def groups(self) -> Sequence[tuple[Tensor | None, Tasks]]:
         return [(torch.tensor(members), self._select(members)) for members in self._members]
@@ -185,13 +216,47 @@ class _RaggedTasks(Tasks):
     def _members(self) -> list[list[int]]:
         by_size: dict[str, list[int]] = {}
         for position, item in enumerate(self._items):
-            by_size.setdefault(signature(item), []).append(position)
+            by_size.setdefault(_signature(item), []).append(position)
         return list(by_size.values())
 
     def _select(self, index: Any) -> Tasks:
         ids, features = map_tensors(lambda tensor: tensor[index], (self.ids, self.features))
-        items = [self._items[position] for position in torch.arange(len(self))[index].tolist()]
-        return Tasks.from_list(items, ids=ids, features=features)
+        items, classes = _take(self._items, index), _take(self.classes, index)
+        return Tasks.from_list(items, ids=ids, features=features, classes=classes)
+
+
+def _take(values: list[Any] | None, index: Any) -> Any:
+    """Indexes a list as if it were a tensor."""
+    if values is None:
+        return None
+    if isinstance(index, slice):
+        return values[index]
+    positions = torch.arange(len(values), device=index.device if torch.is_tensor(index) else "cpu")
+    return [values[position] for position in positions[index].tolist()]
+
+
+def _text_task(*task: Tree) -> tuple[Tree, ...]:
+    """The task with its texts in lists and its targets in tensors."""
+    checks = checked_texts, as_labels, checked_texts, as_labels
+    fields = [
+        None if value is None else check(name, value)
+        for check, name, value in zip(checks, _FIELDS, task, strict=False)
+    ]
+    return tuple(fields[:2] if all(value is None for value in fields[2:]) else fields)
+
+
+def _signature(task: tuple[Tree, ...]) -> str:
+    """Equal for tasks that can be stacked."""
+    return signature([len(field) if holds_text(field) else field for field in task])
+
+
+def _checked_classes(classes: Iterable[Iterable[Any]] | None, count: int) -> list[list[Any]] | None:
+    if classes is None:
+        return None
+    listed = [own.tolist() if hasattr(own, "tolist") else own for own in classes]
+    if len(listed) != count or not all(isinstance(own, list | tuple | range) for own in listed):
+        raise ValueError(f"classes must hold a list of classes for each of the {count} tasks")
+    return [list(own) for own in listed]
 
 
 def _plain(tree: Tree) -> Tree:

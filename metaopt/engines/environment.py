@@ -17,6 +17,10 @@ from metaopt.engines.module_watch import is_watched, watches_paused
 def check_tasks(tasks: object) -> None:
     if not isinstance(tasks, Tasks):
         raise TypeError(f"tasks must be a metaopt.Tasks, not {type(tasks).__name__}")
+    if tasks.is_text:
+        raise TypeError(
+            "only MetaPrompter takes tasks of strings: tokenize them for other learners"
+        )
 
 
 def environment(job: Job, tasks: Tasks) -> AbstractContextManager[Any]:

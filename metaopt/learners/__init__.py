@@ -7,6 +7,7 @@ from metaopt.learners.fomaml import FOMAML
 from metaopt.learners.imaml import IMAML
 from metaopt.learners.maml import MAML
 from metaopt.learners.meta_curvature import MetaCurvature
+from metaopt.learners.meta_prompter import MetaPrompter
 from metaopt.learners.meta_sgd import MetaSGD
 from metaopt.learners.minibatch_prox import MinibatchProx
 from metaopt.learners.protonet import ProtoNet
@@ -22,6 +23,7 @@ __all__ = [
     "VFML",
     "Learner",
     "MetaCurvature",
+    "MetaPrompter",
     "MetaSGD",
     "MinibatchProx",
     "ProtoNet",

@@ -61,13 +61,7 @@ class BMG(Learner):
         self._job()
 
     def meta_gradient(self, runs: Runs) -> tuple[Tensor, Weights]:
-        adapted = runs.adapt(keep_path=True, average=False)
-        target = runs.adapt_to_queries(adapted.weights, self.target_steps)
-        if self._matches_outputs(runs.tasks):
-            _, gradient = runs.compare(adapted.weights, target.weights, _divergence)
-        else:
-            gradient = list(torch._foreach_sub(adapted.weights, target.weights))
-        return target.first_loss, runs.pull_back(adapted, gradient)
+        return bootstrapped_gradient(runs, self.target_steps, self._matches_outputs(runs.tasks))
 
     def _job(self) -> Job:
         check_count("target_steps", self.target_steps)
@@ -84,6 +78,18 @@ class BMG(Learner):
             return self.matching == "kl"
         y = tasks.query_y[0] if tasks.is_ragged and tasks.query_y else tasks.query_y
         return isinstance(y, Tensor) and y.dtype is torch.int64
+
+
+def bootstrapped_gradient(
+    runs: Runs, target_steps: int, matches_outputs: bool
+) -> tuple[Tensor, Weights]:
+    adapted = runs.adapt(keep_path=True, average=False)
+    target = runs.adapt_to_queries(adapted.weights, target_steps)
+    if matches_outputs:
+        _, gradient = runs.compare(adapted.weights, target.weights, _divergence)
+    else:
+        gradient = list(torch._foreach_sub(adapted.weights, target.weights))
+    return target.first_loss, runs.pull_back(adapted, gradient)
 
 
 def _divergence(outputs: Any, wanted: Any, y: Any) -> Tensor:

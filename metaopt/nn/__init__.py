@@ -3,8 +3,10 @@
 from metaopt.nn import functional
 from metaopt.nn.cca import CCAProx
 from metaopt.nn.laplacian import LaplacianProx
+from metaopt.nn.prompt_pool import PromptPool
 from metaopt.nn.prototypes import PrototypeHead
 from metaopt.nn.prox import Prox
+from metaopt.nn.rep_verbalizer import RepVerbalizer
 from metaopt.nn.shrinkage import GroupLassoProx, L1Prox
 
 __all__ = [
@@ -12,7 +14,9 @@ __all__ = [
     "GroupLassoProx",
     "L1Prox",
     "LaplacianProx",
+    "PromptPool",
     "PrototypeHead",
     "Prox",
+    "RepVerbalizer",
     "functional",
 ]

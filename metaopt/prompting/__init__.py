@@ -1,0 +1,1 @@
+"""What `MetaPrompter` needs of a Hugging Face masked language model. It never imports one."""

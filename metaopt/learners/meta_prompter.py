@@ -25,6 +25,7 @@ from metaopt.prompting.label_words import Words, WordsByClass
 from metaopt.prompting.model import Classes, PromptedModel, TextClassifier
 from metaopt.prompting.reader import Reader
 from metaopt.prompting.verbalizers import Verbalizers
+from metaopt.weighting.combination import Weighting
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -111,8 +112,8 @@ class MetaPrompter(Learner):
     def forward(self, tasks: Tasks) -> Tensor:
         return super().forward(self.model.prepare_tasks(tasks))
 
-    def closure(self, tasks: Tasks, *args: Any, **kwargs: Any) -> MetaClosure:
-        return super().closure(self.model.prepare_tasks(tasks), *args, **kwargs)
+    def closure(self, tasks: Tasks, weighting: Weighting | None = None) -> MetaClosure:
+        return super().closure(self.model.prepare_tasks(tasks), weighting)
 
     def predict(self, tasks: Tasks, inner_steps: int | None = None) -> Tree:
         return super().predict(self.model.prepare_tasks(tasks), inner_steps)

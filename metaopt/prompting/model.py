@@ -63,8 +63,9 @@ class PromptedModel(nn.Module):
         """The inputs for each set of texts, whose labels stand for its `classes`."""
         reader, sizes, texts = self.reader, list(map(len, sets)), list(chain(*sets))
         word_rows = list(map(reader.word_rows, classes))
-        columns = reader.template(texts, with_prompt=True, device=reader.device)._asdict()
-        columns["queries"] = self.queries(texts)
+        tokens = reader.template(texts, with_prompt=True, device=reader.device)
+        # SIMOL describes a task by its first input, and token numbers would tell it nothing.
+        columns = {"queries": self.queries(texts), **tokens._asdict()}
         parts = zip(*(column.split(sizes) for column in columns.values()), strict=True)
         inputs = [dict(zip(columns, part, strict=True)) for part in parts]
         for own, size, rows in zip(inputs, sizes, word_rows, strict=True):

@@ -233,6 +233,19 @@ def test_storm_evaluates_both_points_in_one_pass():
     assert_close(pool_of(learner), pool_of(twin), **EXACT)
 
 
+def test_weightings_combine_the_tasks_gradients():
+    learner, _ = build(inner_steps=1)
+    tasks, shares = batch(3), torch.tensor([0.5, 0, 2]).double()
+    expected = torch.autograd.grad(learner(tasks) @ shares, pool_of(learner))
+    learner.closure(tasks, weighting=lambda gram: shares)()
+    assert_close([param.grad for param in pool_of(learner)], list(expected))
+
+    learner.closure(tasks)()
+    mean = learner.pool.prompts.grad.clone()
+    learner.closure(tasks, metaopt.weighting.SIMOL())()  # its weights start at 1
+    assert_close(learner.pool.prompts.grad, mean)
+
+
 def test_queries_are_computed_once_and_never_stale(monkeypatch):
     masked_lm, tokenizer = tiny()
     learner, counts = MetaPrompter(masked_lm, tokenizer), []

@@ -22,6 +22,7 @@ from metaopt.data import Episodes
 from metaopt.metrics import accuracy
 
 GAMMA = 0.5
+WEIGHTINGS = ("MGDA", "PCGrad", "CAGrad", "SIMOL")
 RUN_OPTIONS = ("checkpoint", "save_every", "device", "split", "test_tasks", "test_steps")
 
 
@@ -51,6 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("method", "Each learner has its own defaults.").add_argument
     add("--learner", choices=RECIPES, default="MAML")
     add("--variance-reduction", action="store_true", help="STORMAdam instead of Adam")
+    add("--weighting", choices=WEIGHTINGS, help="by default, the tasks' gradients are averaged")
     add("--prototypes", choices=("euclidean", "cosine"), help="a readout instead of a linear head")
     add("--channels", type=positive, default=32)
     add("--steps", type=non_negative, help="with 0, the untrained network is scored")
@@ -95,9 +97,11 @@ def meta_train(
     episodes = Episodes(*training, args.ways, *rows, args.tasks, recipe.steps, args.seed)
     optimizer, schedule = build_optimizer(learner, recipe, GAMMA if args.variance_reduction else 1)
     parts = {"learner": learner, "optimizer": optimizer, "schedule": schedule}
+    if args.weighting:
+        parts["weighting"] = getattr(metaopt.weighting, args.weighting)()
 
     def take_step(tasks: metaopt.Tasks) -> None:
-        optimizer.step(learner.closure(tasks.to(args.device)))
+        optimizer.step(learner.closure(tasks.to(args.device), weighting=parts.get("weighting")))
         schedule.step()
 
     path = args.checkpoint or default_path(args.learner, settings)

@@ -104,6 +104,8 @@ def test_every_learner_trains_the_first_layer(few_shot, name, options):
         "--learner MAML --rotations",
         "--learner Reptile --variance-reduction --inner-steps 2",
         "--learner VFML --inner-steps 2",
+        "--learner FOMAML --weighting SIMOL --variance-reduction",
+        "--learner FOMAML --weighting PCGrad --tasks 6",
         "--learner MetaSGD --variance-reduction --prototypes cosine",
     ],
 )
@@ -118,6 +120,17 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(few_shot, monkeypatch, devic
     assert "after step 2 of 5" in resumed
     assert accuracies(resumed) == accuracies(unbroken)
     assert_same_state("unbroken.pt", "broken.pt")
+
+
+def test_each_weighting_gives_its_own_update(few_shot):
+    estimates = set()
+    for name in ("", "MGDA", "PCGrad", "CAGrad", "SIMOL"):
+        options = "--learner FOMAML --tasks 6 --steps 3", name and f"--weighting {name}"
+        overall, worst = accuracies(few_shot(*options, f"--checkpoint run{name}.pt"))
+        assert worst <= overall
+        state = torch.load(f"run{name}.pt", weights_only=True)["parts"]["optimizer"]["state"]
+        estimates.add(state[0]["estimate"].norm().item())
+    assert len(estimates) == 5
 
 
 def test_a_crash_while_saving_leaves_the_last_checkpoint(few_shot, monkeypatch):

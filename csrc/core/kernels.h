@@ -8,23 +8,28 @@
 #include "core/mlp_adapt.h"
 #include "core/outer_step.h"
 #include "core/pcgrad.h"
+#include "core/subspace_weighting.h"
 
-#define METAOPT_FOR_EACH_KERNEL(X) \
-  X(CcaSolve)                      \
-  X(CcaPullBack)                   \
-  X(ChunkMoments<float>)           \
-  X(ChunkMoments<double>)          \
-  X(CombineMoments)                \
-  X(HullWeights)                   \
-  X(ProjectConflicts)              \
-  X(Displace<float>)               \
-  X(Displace<double>)              \
-  X(MultiTensor<FlagNonFinite>)    \
-  X(MultiTensor<Discount>)         \
-  X(MultiTensor<Swap>)             \
-  X(MultiTensor<SumGroups>)        \
-  X(MultiTensor<InnerStep>)        \
-  X(MultiTensor<OuterStep>)        \
-  X(AdvanceCounters)               \
-  X(MlpAdapt<float>)               \
+#define METAOPT_FOR_EACH_KERNEL(X)     \
+  X(CcaSolve)                          \
+  X(CcaPullBack)                       \
+  X(ChunkMoments<float>)               \
+  X(ChunkMoments<double>)              \
+  X(CombineMoments)                    \
+  X(HullWeights)                       \
+  X(ProjectConflicts)                  \
+  X(Displace<float>)                   \
+  X(Displace<double>)                  \
+  X(MultiTensor<FlagNonFinite>)        \
+  X(MultiTensor<Discount>)             \
+  X(MultiTensor<Swap>)                 \
+  X(MultiTensor<SumGroups>)            \
+  X(MultiTensor<InnerStep>)            \
+  X(MultiTensor<OuterStep>)            \
+  X(SubspaceWeighting<float>)          \
+  X(SubspaceWeighting<double>)         \
+  X(SubspaceWeightingBackward<float>)  \
+  X(SubspaceWeightingBackward<double>) \
+  X(AdvanceCounters)                   \
+  X(MlpAdapt<float>)                   \
   X(MlpAdapt<double>)

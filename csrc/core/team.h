@@ -15,6 +15,8 @@
 //   for_each_row(n, f)       f(i, lanes) for i in [0, n), in any order. `lanes` is the part of the
 //                            team that took i (a warp), and has its own once, dot and map_packs
 //   matmul(product)          see Product
+//   transpose(r, c, a, b)    b(j, i) = a(i, j) for the r by c matrix a. Both have contiguous rows
+//                            and may lie anywhere; no padding is touched
 //   raise(flag)              sets *flag to 1; safe from any member of any team; no barrier
 //
 // A *kernel* is a trivially copyable struct with
@@ -61,6 +63,10 @@ template <class T>
 METAOPT_INLINE constexpr T round_up(T n, T multiple) {
   return ceil_div(n, multiple) * multiple;
 }
+
+// The number of T in a team's pack V. Rows of a workspace matrix are aligned arrays of packs.
+template <class V, class T>
+inline constexpr int kLanesOf = sizeof(V) / sizeof(T);
 
 // A strided view. Its extents travel separately.
 template <class T>

@@ -104,6 +104,11 @@ METAOPT_INLINE T sum_lanes(V pack) {
   }
 }
 
+template <class T, int N>
+constexpr T kInverseFactorial = kInverseFactorial<T, N - 1> / N;
+template <class T>
+constexpr T kInverseFactorial<T, 0> = 1;
+
 // e^x = power (1 + excess), with power a power of two. Beyond the normal range, x is clamped.
 template <class T>
 METAOPT_INLINE void split_exp(Pack<T> x, Pack<T>& power, Pack<T>& excess) {
@@ -121,8 +126,8 @@ METAOPT_INLINE void split_exp(Pack<T> x, Pack<T>& power, Pack<T>& excess) {
   const Pack<T> shifted = x * T(1.44269504088896340736) + kRounder;
   const Pack<T> exponent = shifted - kRounder;
   const Pack<T> r = x - exponent * kLn2High - exponent * kLn2Low;
-  Pack<T> series = Pack<T>{} + T(1);
-  unroll<kDegree - 1>([&](auto i) { series = T(1) + series * (r * (T(1) / (kDegree - i))); });
+  Pack<T> series = Pack<T>{} + kInverseFactorial<T, kDegree>;
+  unroll<kDegree - 1>([&](auto i) { series = series * r + kInverseFactorial<T, kDegree - 1 - i>; });
   excess = series * r;
   power = (Pack<T>)((Pack<std::make_unsigned_t<Bits<T>>>)shifted << kMantissa);
 }

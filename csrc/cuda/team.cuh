@@ -107,6 +107,14 @@ struct Team {
     is_large ? multiply<4>(product) : multiply<1>(product);
   }
 
+  // Neighbouring threads follow the matrix without padding, which is the one in global memory.
+  template <class From, class T>
+  __device__ void transpose(int rows, int cols, Matrix<From> from, Matrix<T> to) const {
+    to.row_stride == rows
+        ? for_each(cols, rows, [&](int col, int row) { to(col, row) = from(row, col); })
+        : for_each(rows, cols, [&](int row, int col) { to(col, row) = from(row, col); });
+  }
+
   __device__ void raise(int32_t* flag) const { atomicOr(flag, 1); }
 
  private:

@@ -8,6 +8,7 @@ from metaopt.nn.prototypes import PrototypeHead
 from metaopt.nn.prox import Prox
 from metaopt.nn.rep_verbalizer import RepVerbalizer
 from metaopt.nn.shrinkage import GroupLassoProx, L1Prox
+from metaopt.nn.subspace_weighting import SubspaceWeighting
 
 __all__ = [
     "CCAProx",
@@ -18,5 +19,6 @@ __all__ = [
     "PrototypeHead",
     "Prox",
     "RepVerbalizer",
+    "SubspaceWeighting",
     "functional",
 ]

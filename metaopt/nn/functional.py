@@ -8,6 +8,7 @@ from metaopt.nn.prototypes import prototype_logits
 from metaopt.nn.prox import prox
 from metaopt.nn.rep_verbalizer import rep_verbalizer
 from metaopt.nn.shrinkage import group_lasso_prox, l1_prox
+from metaopt.nn.subspace_weighting import subspace_weighting
 
 __all__ = [
     "canonical_correlation",
@@ -19,4 +20,5 @@ __all__ = [
     "prototype_logits",
     "prox",
     "rep_verbalizer",
+    "subspace_weighting",
 ]

@@ -55,6 +55,7 @@ def evaluate(
     *,
     higher_is_better: bool | None = None,
     inner_steps: int | None = None,
+    safeguard: bool | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Adapts to each task in eval mode, and scores its query set. It changes no state.
@@ -66,18 +67,21 @@ def evaluate(
         higher_is_better: What `Evaluation.worst` needs to know. It is known already for
             `metaopt.metrics`, torch's losses and the learner's own loss.
         inner_steps: Overrides the learner's.
+        safeguard: As in `Learner.predict`.
         progress: Whether to show a progress bar.
     """
     if higher_is_better is None:
         is_loss = metric is learner.loss_fn or getattr(metric, "__module__", None) in _LOSS_MODULES
         higher_is_better = getattr(metric, "higher_is_better", False if is_loss else None)
     batches = [task_batches] if isinstance(task_batches, Tasks) else task_batches
+    options = {} if safeguard is None else {"safeguard": safeguard}  # a subclass may not take it
     scores: list[float] = []
     with learner.evaluating(), torch.no_grad():
         for batch in tqdm(batches, desc="evaluate", unit="batch", disable=not progress):
             if not isinstance(batch, Tasks):
                 raise TypeError(f"task_batches must yield Tasks, not {type(batch).__name__}")
-            scores += _score(learner, batch.to(learner.device), metric, inner_steps)
+            tasks = batch.to(learner.device)
+            scores += _score(learner.predict(tasks, inner_steps, **options), tasks, metric)
     if not scores:
         raise ValueError("task_batches is empty")
     return Evaluation(torch.tensor(scores, dtype=torch.float64), higher_is_better)
@@ -86,13 +90,7 @@ def evaluate(
 _LOSS_MODULES = ("torch.nn.functional", "torch.nn.modules.loss")
 
 
-def _score(
-    learner: Learner,
-    tasks: Tasks,
-    metric: Callable[[Any, Any], Tensor | float],
-    inner_steps: int | None,
-) -> list[float]:
-    outputs = learner.predict(tasks, inner_steps)
+def _score(outputs: Any, tasks: Tasks, metric: Callable[[Any, Any], Tensor | float]) -> list[float]:
     scores = []
     for index in range(len(tasks)):
         output = outputs[index] if isinstance(outputs, Unstacked) else index_tensors(outputs, index)

@@ -2,7 +2,7 @@
 
 from metaopt.data.episodes import Episodes, split_classes
 from metaopt.data.sampler import TaskSampler
-from metaopt.data.synthetic import Sinusoids
+from metaopt.data.synthetic import Sinusoids, TwoLines
 from metaopt.data.tasks import Tasks
 
-__all__ = ["Episodes", "Sinusoids", "TaskSampler", "Tasks", "split_classes"]
+__all__ = ["Episodes", "Sinusoids", "TaskSampler", "Tasks", "TwoLines", "split_classes"]

@@ -15,6 +15,7 @@ from metaopt.engines.loop import SinglePasses
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Runs
 from metaopt.engines.step_rule import PLAIN_SGD
+from metaopt.engines.subspaces import model_job
 from metaopt.ops.mlp import FusedMlp
 
 _MOST_TASKS = 100
@@ -41,6 +42,11 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
+    copies = 3  # the weights, their gradient and its running total
+    if job.subspaces is not None:
+        # Also the gradients of both final losses, a Hessian product, and the basis's gradient.
+        copies += 3 + job.survey.params[min(job.subspaces.bases.values())].shape[1]
+        job = model_job(job)
     run = Runs(SinglePasses(replace(job, steps=1), next(iter(chunk.split(1)))))
     try:
         with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
@@ -48,8 +54,7 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
     except Exception as error:
         raise Unsupported(f"measuring its memory raises {error!r}") from error
     buffers = sum(buffer.nbytes for m in job.survey.modules for buffer in m.buffers(recurse=False))
-    # The weights, their gradient and its running total.
-    return Footprint(3 * sum(w.nbytes for w in run.start) + buffers, sum(saved.values()))
+    return Footprint(copies * sum(w.nbytes for w in run.start) + buffers, sum(saved.values()))
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -58,11 +63,11 @@ def _same(tensor: Tensor) -> Tensor:
 
 def chunk_size(job: Job, chunk: Chunk, footprint: Footprint) -> int:
     budget = _CHUNK_BYTES.get(chunk.tasks.device.type, _ACCELERATOR_CHUNK_BYTES)
-    return max(1, min(_MOST_TASKS, budget // max(1, sum(footprint) * len(job.points))))
+    return max(1, min(_MOST_TASKS, budget // max(1, sum(footprint) * job.runs_per_task)))
 
 
 def check_batching_pays(job: Job, chunk: Chunk) -> None:
-    if len(chunk.tasks) * len(job.points) < 4:
+    if len(chunk.tasks) * job.runs_per_task < 4:
         raise Unsupported("there are too few tasks to repay vmap's overhead")
     is_convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in job.survey.modules)
     if chunk.tasks.device.type == "cpu" and is_convolutional:
@@ -86,6 +91,6 @@ def check_fusing_pays(job: Job, tasks: Tasks, plan: FusedMlp) -> None:
         if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
             raise Unsupported("the model is too large for a GPU's shared memory")
     elif rows * plan.weight_count > _ONE_THREAD_MULTIPLICATIONS and (
-        2 * len(tasks) * len(job.points) < torch.get_num_threads()
+        2 * len(tasks) * job.runs_per_task < torch.get_num_threads()
     ):
         raise Unsupported("there are too few tasks to give every thread one")

@@ -31,6 +31,8 @@ class FusedEngine:
     def plan(self, job: Job, aim: Aim, tasks: Tasks) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
         data, survey = _data(aim.goal, tasks), job.survey
+        if job.subspaces is not None or job.safeguard:
+            raise Unsupported("the kernel has no subspaces and no safeguard")
         if survey.readout is not None:
             raise Unsupported("the kernel has no readouts")
         if job.rule.drift is not None and len(job.rule.drift.vectors) < sum(map(bool, job.rates)):

@@ -11,7 +11,7 @@ from metaopt._trees import tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.buffers import BufferChanges
-from metaopt.engines.step_rule import PLAIN_SGD, StepRule
+from metaopt.engines.step_rule import PLAIN_SGD, StepRule, Subspaces
 from metaopt.engines.survey import Survey
 
 Weights: TypeAlias = list[Tensor]
@@ -41,6 +41,8 @@ class Job:
         head: A submodule that holds all that adapts, so that its inputs can be computed once.
         reaches_inputs: With `per_task`, whether inputs that require gradients get them.
         numbers: Each task's number, on the CPU. By default, its place in the batch.
+        safeguard: Whether a step that would raise the support loss is dropped, and halves the rate.
+        subspaces: Where the weights that adapt must lie, if they are confined.
     """
 
     survey: Survey
@@ -56,6 +58,12 @@ class Job:
     head: nn.Module | None = None
     reaches_inputs: bool = False
     numbers: Tensor | None = None
+    safeguard: bool = False
+    subspaces: Subspaces | None = None
+
+    @property
+    def runs_per_task(self) -> int:
+        return len(self.points) * (1 if self.subspaces is None else self.subspaces.count)
 
     def numbers_of(self, chunk: "Chunk") -> Tensor:
         return chunk.places() if self.numbers is None else self.numbers[chunk.places()]

@@ -117,6 +117,20 @@ class Passes(ABC):
         self._used.update(self._positions[id(leaf)] for leaf, g in by_leaf if g is not None)
         return [torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in by_leaf]
 
+    @property
+    def used(self) -> frozenset[int]:
+        """The positions of the weights that a loss has been seen to depend on."""
+        return frozenset(self._used)
+
+    @property
+    def advanced(self) -> Buffers:
+        """Each run's buffers after the first call."""
+        return self._advanced or {}
+
+    def advance_to(self, buffers: Buffers) -> None:
+        """Says how the buffers advance, where other passes have called the model."""
+        self._advanced = buffers
+
     def mark_used(self, position: int) -> None:
         """Says that the loss depends on a weight in a way that `gradient` has not seen."""
         self._used.add(position)
@@ -142,7 +156,7 @@ class Passes(ABC):
             for source, gradient in zip(self._sources, weights[len(self.trained) :], strict=True)
         ]
         changes = BufferChanges()
-        for buffer, value in (self._advanced or {}).items():
+        for buffer, value in self.advanced.items():
             changes.add(buffer, buffer, self.by_task_and_point(value)[:, 0], share)
         return Outcome(by_point(loss)[0], gradients, changes, inputs)
 

@@ -15,6 +15,8 @@ from metaopt.engines.goals import Aim, aim_of
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights, combine
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Method, Runs
+from metaopt.engines.safeguard import adapt_safely
+from metaopt.engines.subspaces import Contest, weights_at
 from metaopt.ops.mlp import FusedMlp, Goal
 
 EngineName = Literal["auto", "fused", "batched", "loop"]
@@ -57,8 +59,16 @@ class Runner:
 
     def adapt(self, job: Job, tasks: Tasks, engine: EngineName) -> Weights:
         """The adapted values of the parameters that adapt, each `[tasks, ...]`."""
+        if job.subspaces is not None:
+            return weights_at(job, *self.choose(job, tasks, engine))
         weights: Weights = self._each_task(job, tasks, Goal.ADAPTED_WEIGHTS, engine)
         return weights
+
+    def choose(self, job: Job, tasks: Tasks, engine: EngineName) -> Weights:
+        """Each task's best subspace, `[tasks]`, and its coordinates in that, `[tasks, dim]`."""
+        found = self._each_task(job, tasks, Goal.ADAPTED_WEIGHTS, engine)
+        choice: Weights = join_trees(torch.stack, found) if tasks.is_ragged else found
+        return choice
 
     def explain(self, run: Callable[[Tasks], object], tasks: Tasks, engine: EngineName) -> str:
         """Calls `run` on each group of tasks, and reports which engines took its last job."""
@@ -194,12 +204,20 @@ class Runner:
 
 
 def _predictions(runs: Runs) -> Tree:
-    return runs.predict(runs.adapt(average=False).weights)
+    return runs.predict(_fit(runs))
 
 
 def _adapted_weights(runs: Runs) -> Tree:
-    weights = runs.adapt(average=False).weights
+    if runs.job.subspaces is not None:
+        return Contest(runs).choose()  # a few numbers a task, from which the weights follow
+    weights = _fit(runs)
     return [weights[position] for position in runs.moving]
+
+
+def _fit(runs: Runs) -> Weights:
+    if runs.job.subspaces is not None:
+        return Contest(runs).best_weights()
+    return adapt_safely(runs) if runs.job.safeguard else runs.adapt(average=False).weights
 
 
 def _in_order(parts: list[tuple[Chunk, Tree]], tasks: Tasks) -> Tree:

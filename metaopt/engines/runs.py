@@ -137,6 +137,25 @@ class Runs:
         with self._differentiable_gradient(weights, None) as (leaves, gradient):
             yield lambda vector: self.passes.gradient(gradient, leaves, vector, retain_graph=True)
 
+    def step_loss(self, weights: Weights, step: int | None) -> Tensor:
+        """The loss of one step's rows or, with no step, of the whole support set."""
+        with torch.no_grad(), self._pass(weights) as held:
+            return self._support_loss(held, step)
+
+    def step_gradient(self, weights: Weights, step: int) -> Evaluated:
+        """The loss of one step's rows, and its gradient by the `moving` weights."""
+        with self._pass(weights) as held:
+            loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
+            return Evaluated(loss.detach(), self.passes.gradient([loss], moving))
+
+    def step_curvature(
+        self, weights: Weights, step: int, vector: Weights
+    ) -> tuple[Weights, Weights]:
+        """That gradient, and the gradient by all weights of its product with `vector`."""
+        with self._differentiable_gradient(weights, step) as (leaves, gradient):
+            product = self.passes.gradient(gradient, leaves, vector)
+        return [own.detach() for own in gradient], product
+
     def _descend(
         self,
         start: Weights,

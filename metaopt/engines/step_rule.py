@@ -37,6 +37,28 @@ class Drift(NamedTuple):
     vectors: Mapping[int, Sequence[Tensor]]
 
 
+class Subspaces(NamedTuple):
+    """Confines the weights that adapt to S_k v, in each of `count` subspaces, and steps v.
+
+    The bases, and then the factor, are the last of the survey's parameters.
+
+    Attributes:
+        bases: For the index of each parameter that adapts, in order, the index of its basis.
+        rate: The size of a step on v.
+        factor: The index of the steps' rates, `[count, dim]`, or matrices, `[count, dim, dim]`.
+        usage: A buffer that moves towards the tasks' choices, by `usage_momentum`.
+    """
+
+    count: int  # type: ignore[assignment]
+    bases: Mapping[int, int]
+    rate: float
+    factor: int | None
+    temperature: float
+    is_first_order: bool
+    usage: Tensor
+    usage_momentum: float
+
+
 class StepRule(NamedTuple):
     """`u -= rate * precondition(optimize(drift(gradient) + pull * (u - start)))`."""
 

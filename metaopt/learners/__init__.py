@@ -10,6 +10,7 @@ from metaopt.learners.meta_curvature import MetaCurvature
 from metaopt.learners.meta_prompter import MetaPrompter
 from metaopt.learners.meta_sgd import MetaSGD
 from metaopt.learners.minibatch_prox import MinibatchProx
+from metaopt.learners.musml import MUSML
 from metaopt.learners.protonet import ProtoNet
 from metaopt.learners.reptile import Reptile
 from metaopt.learners.vfml import VFML
@@ -20,6 +21,7 @@ __all__ = [
     "FOMAML",
     "IMAML",
     "MAML",
+    "MUSML",
     "VFML",
     "Learner",
     "MetaCurvature",

@@ -65,6 +65,7 @@ class Learner(nn.Module, ABC):
     """
 
     _LEAST_STEPS = 0
+    _SAFEGUARD = False
 
     def __init__(
         self,
@@ -128,20 +129,28 @@ class Learner(nn.Module, ABC):
             check_weighting(weighting)
         return MetaClosure(partial(self._mean_gradients, tasks, weighting))
 
-    def predict(self, tasks: Tasks, inner_steps: int | None = None) -> Tree:
+    def predict(
+        self, tasks: Tasks, inner_steps: int | None = None, *, safeguard: bool | None = None
+    ) -> Tree:
         """The predictions for each task's queries after adaptation, `[tasks, ...]`.
 
         Tasks of different sizes give a list. No state changes.
-        """
-        return self._runner.predict(self._test_job(inner_steps), tasks, self.engine)
 
-    def adapt(self, x: Tree, y: Tree, inner_steps: int | None = None) -> nn.Module:
+        With `safeguard`, a step that would raise the support loss is dropped, and halves that
+        task's rates. By default it is on only in `MUSML`.
+        """
+        return self._runner.predict(self._test_job(inner_steps, safeguard), tasks, self.engine)
+
+    def adapt(
+        self, x: Tree, y: Tree, inner_steps: int | None = None, *, safeguard: bool | None = None
+    ) -> nn.Module:
         """An independent copy of the model, fitted to one task's support set.
 
         Its batch-norm layers hold that set's statistics, so in eval mode it serves single samples.
         With a readout, it is followed by that, which holds the support set's outputs.
+        `safeguard` is as in `predict`.
         """
-        job = self._test_job(inner_steps)
+        job = self._test_job(inner_steps, safeguard)
         job.support_norms = self._support_norms(job.survey)
         task = Tasks.from_list([(x, y)])
         return fitted_copy(job, task, self._runner.adapt(job, task, self.engine))
@@ -232,8 +241,9 @@ class Learner(nn.Module, ABC):
         """In training mode, the layers that train. In eval mode, those that trained."""
         return [n for n in norms_with_statistics(survey.modules) if n not in self._frozen_norms]
 
-    def _test_job(self, inner_steps: int | None) -> Job:
+    def _test_job(self, inner_steps: int | None, safeguard: bool | None = None) -> Job:
         job = self._job()
+        job.safeguard = self._SAFEGUARD if safeguard is None else safeguard
         job.draw = 0  # a prediction does not depend on how many steps have been trained
         if inner_steps is not None:
             job.steps = check_count("inner_steps", inner_steps, least=0)

@@ -115,11 +115,19 @@ class MetaPrompter(Learner):
     def closure(self, tasks: Tasks, weighting: Weighting | None = None) -> MetaClosure:
         return super().closure(self.model.prepare_tasks(tasks), weighting)
 
-    def predict(self, tasks: Tasks, inner_steps: int | None = None) -> Tree:
-        return super().predict(self.model.prepare_tasks(tasks), inner_steps)
+    def predict(
+        self, tasks: Tasks, inner_steps: int | None = None, *, safeguard: bool | None = None
+    ) -> Tree:
+        return super().predict(self.model.prepare_tasks(tasks), inner_steps, safeguard=safeguard)
 
     def adapt(
-        self, x: Tree, y: Tree, inner_steps: int | None = None, *, classes: Classes = None
+        self,
+        x: Tree,
+        y: Tree,
+        inner_steps: int | None = None,
+        *,
+        classes: Classes = None,
+        safeguard: bool | None = None,
     ) -> nn.Module:
         """A module from a list of strings to log-probabilities, fitted to the texts `x`.
 
@@ -130,7 +138,7 @@ class MetaPrompter(Learner):
         inputs = self.model.prepare_tasks(task)
         classes = None if task.classes is None else task.classes[0]
         x, y = index_tensors((inputs.support_x, inputs.support_y), 0)
-        return TextClassifier(super().adapt(x, y, inner_steps), classes)
+        return TextClassifier(super().adapt(x, y, inner_steps, safeguard=safeguard), classes)
 
     def explain(self, tasks: Tasks) -> str:
         engines = super().explain(self.model.prepare_tasks(tasks))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
-from metaopt.data import Episodes, Sinusoids, split_classes
+from metaopt.data import Episodes, Sinusoids, TwoLines, split_classes
 from tests.helpers import assert_equal
 
 LABELS = torch.arange(120) % 12 * 3
@@ -48,6 +48,20 @@ def test_split_classes_are_disjoint_and_respected():
     assert [len(part) for part in split_classes(LABELS, [5, 7])] == [5, 7]
     drawn = LABELS[torch.cat(stream(episodes(ROWS, LABELS, classes=parts[0]))).long()]
     assert drawn.unique().tolist() == parts[0].tolist()
+
+
+def test_two_line_tasks_follow_their_weights():
+    tasks = next(iter(TwoLines(tasks_per_batch=4000)))
+    w1, w2 = tasks.features.T
+    for x, y in ((tasks.support_x, tasks.support_y), (tasks.query_x, tasks.query_y)):
+        noise = y - (0.1 * w1.view(-1, 1, 1) * x).exp() - w2.view(-1, 1, 1) * x.sin().abs()
+        assert noise.std() == pytest.approx(0.05, rel=0.03)
+    is_rising = w1 > 0.5
+    assert is_rising.float().mean() == pytest.approx(0.5, abs=0.03)
+    assert_equal(tasks.features[is_rising].mean(0), torch.tensor([3.0, 3.0]), 0.03)
+    assert_equal(tasks.features[~is_rising].mean(0), torch.tensor([-1.0, 1.0]), 0.03)
+    offsets = torch.where(is_rising, w1 - w2, w1 + w2) / 2**0.5
+    assert offsets.std() == pytest.approx(0.1, rel=0.05)
 
 
 def test_sinusoids_are_sinusoids():

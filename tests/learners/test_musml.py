@@ -1,0 +1,350 @@
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import metaopt
+from metaopt.ops.minibatch import draw_minibatches
+from tests.helpers import (
+    GENERAL_ENGINES,
+    assert_equal,
+    gradients_of,
+    normalised_mlp,
+    nothing_changes,
+    random_tasks,
+    small_mlp,
+)
+from tests.learners.musml_oracle import Transcription
+
+ENGINES = GENERAL_ENGINES
+RATE, TOLERANCE = 0.05, 1e-10
+VARIANTS = {
+    "as printed": {},
+    "lines": {"subspaces": 2, "dim": 1},
+    "one subspace": {"subspaces": 1, "dim": 3},
+    "no steps": {"inner_steps": 0},
+    "cold": {"temperature": 1e-5},
+    "first order": {"first_order": True},
+    "meta-sgd": {"preconditioner": "meta-sgd"},
+    "meta-curvature": {"preconditioner": "meta-curvature"},
+    "first-order meta-curvature": {"preconditioner": "meta-curvature", "first_order": True},
+    "head": {"inner_lr": {"2": RATE}},
+    "body": {"inner_lr": {"0": RATE}},
+    "biases": {"inner_lr": {"*.bias": RATE}, "first_order": True},
+    "mini-batches": {"inner_batch_size": 4, "inner_lr": {"2.weight": RATE}},
+    "safeguard": {"safeguard_training": True, "inner_lr": 3.0},
+    "safeguard on mini-batches": {
+        "safeguard_training": True,
+        "inner_lr": 3.0,
+        "inner_batch_size": 2,
+    },
+}
+
+
+def build(engine, device="cpu", model=None, loss_fn=F.mse_loss, **options):
+    options = {"subspaces": 3, "inner_lr": RATE, "inner_steps": 3, "temperature": 0.3} | options
+    learner = metaopt.MUSML(model or small_mlp(device), loss_fn, engine=engine, **options)
+    if learner.factor is not None:
+        learner.factor.data += 0.3 * torch.randn_like(learner.factor)
+    return learner
+
+
+def transcriptions(learner, tasks, steps=None):
+    rate = learner.inner_lr
+    rate = max(rate.values()) if isinstance(rate, dict) else rate
+    for number, task in enumerate(tasks):
+        data = [t[0] for t in (task.support_x, task.support_y, task.query_x, task.query_y)]
+        rows = None
+        if learner.inner_batch_size:
+            sizes = steps or learner.inner_steps, len(data[0]), learner.inner_batch_size
+            rows = list(draw_minibatches(torch.tensor([number]), *sizes, 0, 0)[0])
+        yield Transcription(learner, rate, data, rows)
+
+
+def expected_losses(learner, tasks):
+    return torch.stack([task.loss() for task in transcriptions(learner, tasks)])
+
+
+def gradients(learner, loss):
+    learner.zero_grad()
+    loss.backward()
+    return gradients_of(learner)
+
+
+def assert_matches(learner, tasks):
+    """Under the mean, and under arbitrary weights on the tasks."""
+    twin = copy.deepcopy(learner)
+    weights = torch.randn(len(tasks), dtype=torch.float64, device=tasks.device)
+    expected = expected_losses(twin, tasks)
+    losses = (per_task := copy.deepcopy(learner))(tasks)
+    assert_equal(losses, expected, TOLERANCE)
+    assert_equal(
+        gradients(per_task, losses @ weights), gradients(twin, expected @ weights), TOLERANCE
+    )
+    assert_equal(learner.closure(tasks)(), expected.mean(), TOLERANCE)
+    expected = expected_losses(twin, tasks).mean()
+    assert_equal(gradients_of(learner), gradients(twin, expected), TOLERANCE)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_loss_and_gradients_match_the_transcription(variant, engine, device):
+    assert_matches(build(engine, device, **VARIANTS[variant]), random_tasks(device, count=3))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("safeguard", [None, False])
+@pytest.mark.parametrize("variant", ["meta-curvature", "head", "safeguard on mini-batches"])
+def test_the_lowest_support_loss_predicts(variant, safeguard, engine, device):
+    learner, tasks = build(engine, device, **VARIANTS[variant]), random_tasks(device, count=3)
+    own = list(transcriptions(learner, tasks, steps=4))
+    fits = [task.best(4, safeguard is None) for task in own]
+    expected = torch.stack([task.predictions(*fit) for task, fit in zip(own, fits, strict=True)])
+    with nothing_changes(learner), torch.inference_mode():
+        assert_equal(learner.predict(tasks, 4, safeguard=safeguard), expected, TOLERANCE)
+        supports = metaopt.Tasks(tasks.support_x, tasks.support_y)
+        assert learner.assign(supports, 4, safeguard=safeguard).tolist() == [k for k, _ in fits]
+        fitted = learner.adapt(tasks.support_x[0], tasks.support_y[0], 4, safeguard=safeguard)
+        result = metaopt.evaluate(
+            learner, tasks, F.mse_loss, inner_steps=4, safeguard=safeguard, progress=False
+        )
+    assert_equal(fitted(tasks.query_x[0]), expected[0], TOLERANCE)
+    assert result.mean == pytest.approx(F.mse_loss(expected, tasks.query_y).item())
+
+
+@pytest.mark.parametrize("engine", GENERAL_ENGINES)
+def test_momentum_steps_the_coordinates(engine, device):
+    learner = build(engine, device, inner_optimizer="momentum", preconditioner="meta-sgd")
+    assert_matches(learner, random_tasks(device, count=2))
+
+
+@pytest.mark.parametrize("engine", GENERAL_ENGINES)
+def test_a_prototype_head_with_batch_norm(engine, device):
+    head = metaopt.nn.PrototypeHead("cosine", 3.0, learn_scale=True, ways=3).to(device).double()
+    learner = build(engine, device, normalised_mlp(device), F.cross_entropy, readout=head)
+    x = torch.randn(2, 2, 6, 3, dtype=torch.float64, device=device)
+    y = (torch.arange(6, device=device) % 3).expand(2, 6)
+    tasks = metaopt.Tasks(x[0], y, x[1], y)
+    assert_matches(learner, tasks)
+    assert learner.model[1].num_batches_tracked == 1
+
+    # In eval mode a query's prediction does not depend on the other queries.
+    predictions = learner.eval().predict(tasks)
+    assert_equal(learner.adapt(x[0, 0], y[0])(x[1, 0, :1]), predictions[0, :1], TOLERANCE)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_tasks_of_different_sizes(engine, device):
+    parts = [random_tasks(device, count=1, rows=rows) for rows in (3, 5, 3)]
+    tasks = metaopt.Tasks.from_list(
+        [(t.support_x[0], t.support_y[0], t.query_x[0], t.query_y[0]) for t in parts]
+    )
+    learner = build(engine, device)
+    assert_matches(learner, tasks)
+    assert_equal(learner.assign(tasks), torch.cat([learner.assign(part) for part in parts]))
+    assert_equal(list(learner.predict(tasks)), [learner.predict(p)[0] for p in parts], TOLERANCE)
+
+
+@pytest.mark.parametrize("engine", ["auto", *GENERAL_ENGINES])
+def test_inputs_get_their_gradients(engine, device):
+    learner, tasks = build(engine, device, inner_lr={"2": RATE}), random_tasks(device, count=2)
+    inputs = tasks.support_x.requires_grad_(), tasks.query_x.requires_grad_()
+    found = torch.autograd.grad(learner(tasks).square().sum(), inputs)
+    expected = torch.autograd.grad(expected_losses(learner, tasks).square().sum(), inputs)
+    assert_equal(found, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_storm_evaluates_both_points(engine, device):
+    learner = build(engine, device, inner_lr={"2": RATE}, preconditioner="meta-sgd")
+    optimizer = metaopt.optim.STORM(learner.parameters(), lr=0.1, gamma=0.5)
+    previous, estimate = None, {}
+    for _ in range(3):
+        tasks, current = random_tasks(device, count=2), copy.deepcopy(learner)
+        found = [
+            gradients(own, expected_losses(own, tasks).mean()) for own in (current, previous) if own
+        ]
+        optimizer.step(learner.closure(tasks))
+        for name, start in current.named_parameters():
+            if (gradient := found[0][name]) is not None:
+                kept = 0.5 * (estimate[name] - found[1][name]) if previous else 0
+                estimate[name] = gradient + kept
+            assert_equal(
+                learner.get_parameter(name), start - 0.1 * estimate.get(name, 0), TOLERANCE
+            )
+        previous = current
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("size", [1e30, 1e200, torch.nan])
+def test_a_subspace_that_diverges_gets_no_weight_and_no_gradient(size, engine, device):
+    model = metaopt.models.mlp([3, 7, 2]).to(device, torch.float64)
+    learner = build(engine, device, model, inner_lr={"2": RATE}, preconditioner="meta-sgd")
+    tasks, twin = random_tasks(device, count=2), copy.deepcopy(learner)
+    for basis in learner.bases.values():
+        basis.data[1] *= size
+    expected = torch.stack([task.loss([0, 2]) for task in transcriptions(twin, tasks)]).mean()
+    assert_equal(learner.closure(tasks)(), expected, TOLERANCE)
+    assert_equal(gradients_of(learner), gradients(twin, expected), TOLERANCE)
+    assert learner.usage[1] == 0
+    assert learner.predict(tasks).isfinite().all()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_task_on_which_all_diverge_shows_in_the_loss_and_spares_the_gradient(engine, device):
+    learner, tasks = build(engine, device), random_tasks(device, count=3)
+    twin = copy.deepcopy(learner)
+    tasks.support_y[0] = 1e200
+    assert learner.closure(tasks)().isnan()
+    expected = expected_losses(twin, tasks[1:]).sum() / 3
+    assert_equal(gradients_of(learner), gradients(twin, expected), TOLERANCE)
+    assert learner.usage.sum().item() == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_usage_follows_the_choices_of_training_calls(engine, device):
+    learner, batches = build(engine, device), [random_tasks(device, count=5) for _ in range(3)]
+    choices = torch.cat([learner.assign(tasks, safeguard=False) for tasks in batches])
+    for tasks in batches:
+        learner.closure(tasks)()
+    with nothing_changes(learner):
+        learner.explain(batches[0])
+        learner.eval()(batches[0])
+    assert_equal(learner.usage, choices.bincount(minlength=3).double() / 15, 1e-7)
+
+
+@pytest.mark.parametrize("engine", GENERAL_ENGINES)
+def test_subspaces_see_the_same_dropout_masks(engine):
+    model = nn.Sequential(nn.Linear(3, 16), nn.Dropout(), nn.Linear(16, 2)).double()
+    learner, tasks = build(engine, model=model), random_tasks(count=2)
+    for basis in learner.bases.values():
+        basis.data[1:] = basis.data[0]
+
+    def loss_at(step):
+        torch.manual_seed(1)
+        moved = copy.deepcopy(learner)
+        moved.bases["/0/bias"].data[0, 1, 2] += step
+        return moved.closure(tasks)(), moved.bases["/0/bias"].grad
+
+    gradient = loss_at(0)[1]
+    assert_equal(gradient[1], gradient[0], TOLERANCE)
+    assert_equal((loss_at(1e-6)[0] - loss_at(-1e-6)[0]) / 2e-6, gradient[0, 1, 2], 1e-7)
+
+
+def test_a_convolutional_network_keeps_its_memory_format():
+    model = metaopt.models.conv4(2, 4, outputs=2, image_size=16)
+    model = model.to(memory_format=torch.channels_last)
+    formats = []
+    model[4].register_forward_pre_hook(lambda layer, _: formats.append(layer.weight.stride()))
+    x, y = torch.randn(1, 4, 2, 16, 16), torch.tensor([[0, 1, 0, 1]])
+    learner = build("auto", model=model, loss_fn=F.cross_entropy, inner_lr=0.01, inner_steps=1)
+    assert learner.closure(metaopt.Tasks(x, y, x, y))().isfinite()
+    assert set(formats) == {model[4].weight.stride()}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_frozen_and_unused_parameters_get_no_gradient(engine):
+    model = small_mlp()
+    model.unused = nn.Parameter(torch.ones(2, dtype=torch.float64))
+    model[0].weight.requires_grad_(False)
+    learner = build(engine, model=model, preconditioner="meta-sgd")
+    learner.bases["/2/bias"].requires_grad_(False)
+    learner.factor.requires_grad_(False)
+    assert "/0/weight" not in learner.bases
+    assert_matches(learner, random_tasks(count=2))
+    trained = {name for name, param in learner.named_parameters() if param.grad is not None}
+    assert trained == {"bases./0/bias", "bases./2/weight"}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lower_precisions(dtype, engine, device):
+    exact = build(engine, device, inner_lr={"2": RATE}).to(dtype).double()
+    tasks = random_tasks(device, dtype)
+    learner = copy.deepcopy(exact).to(dtype)
+    learner.closure(tasks)()
+    exact.closure(tasks.map(torch.Tensor.double))()
+    found = {name: g if g is None else g.double() for name, g in gradients_of(learner).items()}
+    assert_equal(found, gradients_of(exact), 1e-5 if dtype is torch.float32 else 0.03)
+    assert learner.predict(tasks).dtype is dtype
+
+
+def test_the_temperature_falls_can_be_set_and_is_saved():
+    learner, tasks = build("auto", temperature=0.5, anneal_steps=4), random_tasks()
+    seen = []
+    for _ in range(4):
+        seen.append(learner.temperature)
+        learner(tasks)
+    assert seen == [0.5, 0.25, 1e-5, 1e-5]
+    learner.temperature = 0.7
+    learner(tasks)
+    assert learner.temperature == pytest.approx(0.45)
+
+    torch.save(learner.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    restored = build("auto", anneal_steps=4)
+    restored.load_state_dict(torch.load(file, weights_only=True))
+    assert restored.temperature == learner.temperature
+    assert_equal(restored(tasks), learner(tasks))
+    assert_equal(restored.state_dict(), learner.state_dict())
+
+
+@pytest.mark.parametrize("start", [torch.zeros(2), torch.ones(2), torch.tensor([0.0, -3.0])])
+def test_two_lines_start_at_right_angles(start):
+    model = nn.Linear(2, 1, bias=False)
+    model.weight.data[0] = start
+    first, second = metaopt.MUSML(model, F.mse_loss, 2, 1).bases["/weight"].flatten(1)
+    assert min(first.norm(), second.norm()) > 0.01
+    assert F.cosine_similarity(first, second, 0).abs() < 1e-5
+
+
+def test_subspaces_start_near_the_model_and_point_apart():
+    model = metaopt.models.mlp([20, 30, 5])
+    bases = torch.cat([b.flatten(2) for b in metaopt.MUSML(model, F.mse_loss).bases.values()], 2)
+    weights = nn.utils.parameters_to_vector(model.parameters())
+    distances = (bases.mean(1) - weights).norm(dim=1) / weights.norm()
+    assert_equal(distances, torch.full((4,), 0.1), 0.02)
+    for first, second in itertools.combinations(bases[:, 0] - bases[:, 1], 2):
+        assert F.cosine_similarity(first, second, 0).abs() < 0.2
+
+
+def test_an_optimizer_of_the_model_alone_is_refused():
+    learner = build("auto")
+    optimizer = torch.optim.Adam(learner.model.parameters())
+    optimizer.step(learner.closure(random_tasks()))
+    with pytest.raises(ValueError, match=r"learner\.parameters"):
+        optimizer.step(learner.closure(random_tasks()))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"subspaces": 0}, "subspaces must be"),
+        ({"dim": 1.5}, "dim must be"),
+        ({"temperature": 0}, "temperature must be"),
+        ({"anneal_steps": 0}, "anneal_steps must be"),
+        ({"spread": -1}, "spread must be"),
+        ({"preconditioner": "adam"}, "preconditioner must be"),
+        ({"inner_lr": {"0": 0.1, "2": 0.2}}, "must be equal"),
+        ({"inner_lr": {"0": 0.0}}, "no parameter"),
+    ],
+)
+def test_arguments_are_checked(options, message):
+    with pytest.raises(ValueError, match=message):
+        build("auto", **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model[2].requires_grad_(False), lambda model: model.add_module("2", nn.Tanh())],
+)
+def test_a_parameter_cannot_leave_its_subspaces(change):
+    learner = build("auto")
+    change(learner.model)
+    with pytest.raises(ValueError, match=r"2\.weight lies in MUSML's subspaces"):
+        learner(random_tasks())

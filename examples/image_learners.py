@@ -35,13 +35,14 @@ RECIPES = {
     "FOMAML": Recipe(12_000),
     "MAML": Recipe(4200),
     "BMG": Recipe(3000, options={"target_steps": 2}),
-    "ANIL": Recipe(12_000, inner_steps=3, test_steps=10),
-    "ProtoNet": Recipe(12_000, inner_steps=0, test_steps=0, prototypes="euclidean"),
+    "ANIL": Recipe(10_400, inner_steps=3, test_steps=10),
+    "ProtoNet": Recipe(11_600, inner_steps=0, test_steps=0, prototypes="euclidean"),
     "MetaSGD": Recipe(4200, test_steps=1),
     "MetaCurvature": Recipe(4200, test_steps=1),
     "IMAML": Recipe(1500, inner_steps=5, test_steps=10, options={"cg_steps": 2}),
     "MinibatchProx": Recipe(4800, inner_steps=5, test_steps=10, queries=9, pools_rows=True),
     "VFML": Recipe(3400, inner_steps=5, test_steps=10, queries=9, pools_rows=True),
+    "MUSML": Recipe(1000, inner_lr=0.01, prototypes="cosine", options={"subspaces": 3, "dim": 2}),
 }
 
 
@@ -62,6 +63,8 @@ def build_learner(
         return metaopt.ProtoNet(model, **options)
     if name == "ANIL":
         options["head"] = _last_layer_with_weights(model)
+    if name == "MUSML":
+        options["anneal_steps"] = recipe.steps or None
     return getattr(metaopt, name)(model, F.cross_entropy, inner_steps=recipe.inner_steps, **options)
 
 

@@ -1,4 +1,4 @@
-"""The few-shot example learns, and resumes bit for bit."""
+"""The few-shot and mixture examples learn, and resume bit for bit."""
 
 import importlib
 import re
@@ -18,14 +18,14 @@ LEARNERS = [
     name
     for name, kind in vars(metaopt).items()
     if isinstance(kind, type) and issubclass(kind, metaopt.Learner)
-    if name not in ("Learner", "MetaPrompter", "MUSML")
+    if name not in ("Learner", "MetaPrompter")
 ]
 
 
-def write_set(path, seed=0, shape=(16, 16), noise=200):
-    """Twelve classes, each a coarse pattern of its own under noise."""
-    generator, label = np.random.default_rng(seed), np.arange(12).repeat(10)
-    patterns = generator.random((12, 4, 4, *shape[2:])) < 0.5
+def write_set(path, seed=0, shape=(16, 16), noise=200, classes=12):
+    """Each class is a coarse pattern of its own under noise."""
+    generator, label = np.random.default_rng(seed), np.arange(classes).repeat(10)
+    patterns = generator.random((classes, 4, 4, *shape[2:])) < 0.5
     patterns = patterns.repeat(shape[0] // 4, 1).repeat(shape[1] // 4, 2)
     images = (255 - noise) * patterns[label] + noise * generator.random((len(label), *shape))
     np.savez(path, images=images.astype(np.uint8), label=label)
@@ -93,7 +93,7 @@ def test_every_learner_trains_the_first_layer(few_shot, name, options):
     for steps in (1, 2):
         few_shot("--learner", name, options, "--steps", steps, f"--checkpoint {steps}.pt")
         parts = torch.load(f"{steps}.pt", weights_only=True)["parts"]
-        layers.append(parts["learner"]["model.0.weight"])
+        layers.append(parts["learner"]["bases./0/weight" if name == "MUSML" else "model.0.weight"])
     assert layers[1].isfinite().all()
     assert not torch.equal(*layers)
 
@@ -104,6 +104,7 @@ def test_every_learner_trains_the_first_layer(few_shot, name, options):
         "--learner MAML --rotations",
         "--learner Reptile --variance-reduction --inner-steps 2",
         "--learner VFML --inner-steps 2",
+        "--learner MUSML",
         "--learner FOMAML --weighting SIMOL --variance-reduction",
         "--learner FOMAML --weighting PCGrad --tasks 6",
         "--learner MetaSGD --variance-reduction --prototypes cosine",
@@ -191,3 +192,34 @@ def test_bad_input_is_named(few_shot, options, message):
     Path("notes.txt").write_text("hello")
     with pytest.raises(SystemExit, match=message):
         few_shot("--steps 1", options)
+
+
+def test_mixture_draws_each_task_from_one_set(run):
+    mixture = importlib.import_module("mixture")
+    labels = np.arange(5).repeat(4)
+    sets = [mixture.Split(torch.full((20, 3, 2, 2), float(k)), labels) for k in range(3)]
+    tasks = [task for batch in mixture.Mixture(sets, 1, batches=60, seed=0) for task in batch]
+    sources = torch.cat([torch.cat([t.support_x, t.query_x], 1).unique() for t in tasks])
+    assert len(sources) == len(tasks) == 120
+    assert sources.long().bincount().min() > 25
+
+
+def test_mixture_scores_a_set_that_it_has_not_trained_on(run):
+    write_set("grey.npz", classes=15, noise=50)
+    write_set("colour.npz", classes=15, noise=50, shape=(20, 20, 3))
+    write_set("noise.npz", classes=15, noise=255)
+    options = "--data grey.npz colour.npz --steps 2 --shots 1 --channels 4 --test-tasks 4"
+    alone, with_unseen = (run("mixture", options, more) for more in ("", "--unseen noise.npz"))
+    assert "resuming" not in alone
+    assert with_unseen.count("after step 2 of 2") == 3  # so the further set had no part in training
+
+    header, *rows = (line.split(" | ") for line in re.findall(r"^\| (.*) \|", with_unseen, re.M))
+    assert header[2:] == ["grey", "colour", "noise (unseen)"]
+    assert [row[0] for row in rows] == ["ProtoNet", "MAML", "MUSML"]
+    for row in rows:
+        grey, colour, noise = (float(cell.split()[0]) for cell in row[2:])
+        assert min(grey, colour) > 70 > 40 > noise
+    assert Path("outputs/mixture.png").stat().st_size
+
+    with pytest.raises(SystemExit, match="each set must be given once"):
+        run("mixture", options, "--unseen grey.npz")

@@ -9,6 +9,7 @@
 #include "core/outer_step.h"
 #include "core/pcgrad.h"
 #include "core/subspace_weighting.h"
+#include "core/weigh.h"
 
 #define METAOPT_FOR_EACH_KERNEL(X)     \
   X(CcaSolve)                          \
@@ -17,6 +18,7 @@
   X(ChunkMoments<double>)              \
   X(CombineMoments)                    \
   X(HullWeights)                       \
+  X(MultiTensor<Weigh>)                \
   X(ProjectConflicts)                  \
   X(Displace<float>)                   \
   X(Displace<double>)                  \

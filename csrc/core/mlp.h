@@ -71,8 +71,13 @@ struct Mlp {
       if (!tensors[index]) return;
       const Matrix<T> total = in_copy(copy, block);
       T* gradient = tensors[index] + slot * block.rows * block.cols;
-      for_each_element(
-          block, [&](int row, int col, int flat) { gradient[flat] = scale * total(row, col); });
+      if (block.is_flipped) {
+        return team.transpose(block.rows, block.cols, total, Matrix<T>{gradient, block.rows},
+                              scale);
+      }
+      team.for_each(block.rows, block.cols, [=, cols = block.cols](int row, int col) {
+        gradient[row * cols + col] = scale * total(row, col);
+      });
     });
     clear(copy);
   }

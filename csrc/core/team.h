@@ -16,7 +16,7 @@
 //                            team that took i (a warp), and has its own once, dot and map_packs
 //   matmul(product)          see Product
 //   transpose(r, c, a, b)    b(j, i) = a(i, j) for the r by c matrix a. Both have contiguous rows
-//                            and may lie anywhere; no padding is touched
+//                            and may lie anywhere; no padding is touched. A last argument scales b
 //   raise(flag)              sets *flag to 1; safe from any member of any team; no barrier
 //
 // A *kernel* is a trivially copyable struct with

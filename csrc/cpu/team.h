@@ -91,20 +91,20 @@ struct Team {
   }
 
   template <class From, class T>
-  void transpose(int rows, int cols, Matrix<From> from, Matrix<T> to) const {
+  void transpose(int rows, int cols, Matrix<From> from, Matrix<T> to, T scale = 1) const {
     constexpr int n = kLanes<T>;
     const int whole_rows = rows / n * n, whole_cols = cols / n * n;
-    for (int row = 0; row < whole_rows; row += n) {
-      for (int col = 0; col < whole_cols; col += n) {
+    for (int col = 0; col < whole_cols; col += n) {  // so that the writes run along rows
+      for (int row = 0; row < whole_rows; row += n) {
         Pack<T> square[n];
-        unroll<n>([&](auto i) { square[i] = load<T>(&from(row + i, col)); });
+        unroll<n>([&](auto i) { square[i] = scale * load<T>(&from(row + i, col)); });
         cpu::transpose<T>(square);
         unroll<n>([&](auto i) { store(&to(col + i, row), square[i]); });
       }
     }
     for (int row = whole_cols < cols ? 0 : whole_rows; row < rows; ++row) {
       for (int col = row < whole_rows ? whole_cols : 0; col < cols; ++col) {
-        to(col, row) = from(row, col);
+        to(col, row) = scale * from(row, col);
       }
     }
   }

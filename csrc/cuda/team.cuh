@@ -109,10 +109,11 @@ struct Team {
 
   // Neighbouring threads follow the matrix without padding, which is the one in global memory.
   template <class From, class T>
-  __device__ void transpose(int rows, int cols, Matrix<From> from, Matrix<T> to) const {
+  __device__ void transpose(int rows, int cols, Matrix<From> from, Matrix<T> to,
+                            T scale = 1) const {
     to.row_stride == rows
-        ? for_each(cols, rows, [&](int col, int row) { to(col, row) = from(row, col); })
-        : for_each(rows, cols, [&](int row, int col) { to(col, row) = from(row, col); });
+        ? for_each(cols, rows, [&](int col, int row) { to(col, row) = scale * from(row, col); })
+        : for_each(rows, cols, [&](int row, int col) { to(col, row) = scale * from(row, col); });
   }
 
   __device__ void raise(int32_t* flag) const { atomicOr(flag, 1); }

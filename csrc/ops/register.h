@@ -19,6 +19,7 @@ void define_operators(Library& library) {
   library.def(kCcaDisplace);
   library.def(kHullWeights);
   library.def(kProjectConflicts);
+  library.def(kWeighGradients);
   library.def(kAnyNonFinite);
   library.def(kDiscount);
   library.def(kSwap);
@@ -36,6 +37,7 @@ void implement_operators(Library& library) {
   library.impl("cca_moments", TORCH_BOX(&cca_moments<Device>));
   library.impl("cca_displace", TORCH_BOX(&cca_displace<Device>));
   library.impl("hull_weights", TORCH_BOX(&hull_weights<Device>));
+  library.impl("weigh_gradients", TORCH_BOX(&weigh_gradients<Device>));
   library.impl("project_conflicts", TORCH_BOX(&project_conflicts<Device>));
   library.impl("any_nonfinite", TORCH_BOX(&any_nonfinite<Device>));
   library.impl("discount_", TORCH_BOX(&discount_<Device>));

@@ -1,6 +1,10 @@
 // The inputs and results of a kernel that works task by task.
 #pragma once
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "core/sum_groups.h"
 #include "ops/checks.h"
 
@@ -25,6 +29,20 @@ class Sources {
   Tensors copies_;
 };
 
+// Large blocks come fresh from the system every time, and faulting them in 4 KiB at a time takes
+// longer than filling them. The advice is free to fail.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < 2 * kHugePage || !tensor.is_cpu()) return;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  const uintptr_t first = round_up(start, kHugePage),
+                  last = (start + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 // Tensors that a kernel fills one slot at a time. The slots become the first dimension if they are
 // to be kept, and are otherwise added up.
 class Results {
@@ -36,6 +54,7 @@ class Results {
   void* add(std::vector<int64_t> shape) {
     if (keeps_slots_) shape.insert(shape.begin(), slots_);
     const Tensor& result = tensors_.emplace_back(allocate(resident_, shape, dtype_));
+    if (keeps_slots_) prefer_huge_pages(result);
     if (keeps_slots_ || slots_ == 1) return result.mutable_data_ptr();
     const int64_t size = result.numel();
     void* slots = scratch_.emplace_back(allocate(resident_, {slots_, size}, dtype_)).data_ptr();

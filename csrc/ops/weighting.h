@@ -1,11 +1,12 @@
-// The weightings' solvers, on a stack of Gram matrices. metaopt/ops/weighting.py documents them.
+// The weightings' operators. metaopt/ops/weighting.py documents them.
 #pragma once
 
 #include <optional>
 
 #include "core/hull.h"
 #include "core/pcgrad.h"
-#include "ops/checks.h"
+#include "core/weigh.h"
+#include "ops/staging.h"
 
 namespace metaopt::ops {
 
@@ -56,6 +57,39 @@ Tensor project_conflicts(Tensor grams, Tensor orders) {
                    combinations.mutable_data_ptr<double>()}
       .launch(device, grams.size(0));
   return combinations;
+}
+
+inline constexpr char kWeighGradients[] =
+    "weigh_gradients(Tensor[] gradients, Tensor weights, bool has_products) -> (Tensor[], Tensor)";
+
+// The products come in rows that have yet to be added up.
+template <class Device>
+std::tuple<Tensors, Tensor> weigh_gradients(Tensors gradients, Tensor weights, bool has_products) {
+  check_dtype(weights, ScalarType::Double, "weights");
+  STD_TORCH_CHECK(weights.dim() == 1, "weights must have one dimension");
+  const int tasks = checked_int(weights.size(0), 1, "the number of tasks");
+  STD_TORCH_CHECK(!gradients.empty(), "the list of gradients is empty");
+  Sources sources(weights);
+  Tensors totals;
+  std::vector<Weigh::Entry> entries;
+  for (const Tensor& part : gradients) {
+    check_dtype(part, compute_type(part.scalar_type()), "gradients");
+    STD_TORCH_CHECK(part.dim() > 0 && part.size(0) == tasks, "gradients must be [tasks, ...]");
+    const Source source = sources.add(part, "gradients");
+    const auto sizes = part.sizes();
+    totals.push_back(allocate(weights, {sizes.begin() + 1, sizes.end()}, part.scalar_type()));
+    entries.push_back(
+        {{totals.back().numel(), source.dtype, 0}, source.data, totals.back().data_ptr(), nullptr});
+  }
+  const int64_t rows = has_products ? Weigh::product_rows(entries) : 0;
+  Tensor products = torch::stable::new_zeros(weights, {rows, tasks});
+  for (size_t i = 0; has_products && i < entries.size(); ++i) {
+    entries[i].products = products.mutable_data_ptr<double>() + i * tasks;
+  }
+  Device device(weights);
+  const auto* values = static_cast<const double*>(sources.add(weights, "weights").data);
+  apply_rule(device, Weigh{tasks, values}, entries);
+  return {totals, products};
 }
 
 }  // namespace metaopt::ops

@@ -1,9 +1,11 @@
-"""The weightings' solvers. They take float64 Gram matrices, stacked as `[problems, tasks, tasks]`.
+"""The weightings' operators.
 
-A matrix that is not finite gives NaN.
+The solvers take float64 Gram matrices, stacked as `[problems, tasks, tasks]`. A matrix that is not
+finite gives NaN.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from metaopt.ops.library import has_kernels, without_autograd
 
 _hull_weights = without_autograd("hull_weights")
 _project_conflicts = without_autograd("project_conflicts")
+_weigh_gradients = without_autograd("weigh_gradients")
 
 
 @torch.library.register_fake("metaopt::hull_weights")
@@ -23,6 +26,28 @@ def _(grams: Tensor, c: float | None, resolution: float) -> Tensor:
 @torch.library.register_fake("metaopt::project_conflicts")
 def _(grams: Tensor, orders: Tensor) -> Tensor:
     return grams.new_empty(grams.shape)
+
+
+@torch.library.register_fake("metaopt::weigh_gradients")
+def _(gradients: list[Tensor], weights: Tensor, has_products: bool) -> tuple[list[Tensor], Tensor]:
+    aligned = sum(-(-part.shape[1:].numel() // 64) * 64 for part in gradients)
+    rows = -(-aligned // 1024) + len(gradients) if has_products else 0  # see csrc/core/weigh.h
+    totals = [part.new_empty(part.shape[1:]) for part in gradients]
+    return totals, weights.new_empty(rows, weights.shape[0])
+
+
+def weigh_gradients(
+    gradients: Sequence[Tensor], weights: Tensor, has_products: bool
+) -> tuple[list[Tensor], Tensor | None]:
+    """The weighted sums of `[tasks, ...]` gradients, and perhaps each task's product with them."""
+    if has_kernels([*gradients, weights]):
+        totals, shares = _weigh_gradients(gradients, weights.double(), has_products)
+        return totals, shares.sum(0) if has_products else None
+    totals = [torch.tensordot(weights.to(part), part, 1) for part in gradients]
+    if not has_products:
+        return totals, None
+    terms = [torch.tensordot(part, v, v.ndim) for part, v in zip(gradients, totals, strict=True)]
+    return totals, torch.stack(terms).sum(0)
 
 
 def hull_weights(grams: Tensor, c: float | None, resolution: float) -> Tensor:

@@ -9,7 +9,7 @@ from metaopt.data.tasks import Tasks
 from metaopt.ops.library import compute_dtype
 from metaopt.ops.precision import no_autocast
 from metaopt.weighting.combination import Weighting, check_weighting, solve
-from metaopt.weighting.jacobian import gram, products
+from metaopt.weighting.jacobian import gram
 from metaopt.weighting.simol import SIMOL
 
 
@@ -57,9 +57,9 @@ def backward(
         proposal = weighting.propose(known)
         weights = proposal.weights.to(vector)
         direction = next(_gradients([weights @ vector], shared))
-        found = [products([row[None]], [direction]) for row in _gradients(scalars, shared)]
+        products = [row @ direction for row in _gradients(scalars, shared)]
         vector.backward(weights, retain_graph=retain_graph)
-        proposal.learn(torch.cat(found))
+        proposal.learn(torch.stack(products))
         return weights
 
 

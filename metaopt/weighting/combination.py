@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from metaopt.data.tasks import Tasks
 from metaopt.engines.randomness import is_rehearsal, rehearsal
 from metaopt.ops.precision import no_autocast
-from metaopt.weighting.jacobian import Jacobian, gram, products, weighted_sum
+from metaopt.weighting.jacobian import Jacobian, gram, weigh
 from metaopt.weighting.simol import SIMOL
 from metaopt.weighting.solver import Solver
 
@@ -49,12 +49,11 @@ def combine(
     with no_autocast(next(part for part in jacobians[0] if part is not None)):
         if not isinstance(weighting, SIMOL):
             weights = solve(weighting, torch.stack(list(map(gram, jacobians))), may_learn)
-            return list(map(weighted_sum, jacobians, weights)), _nothing
+            return [weigh(*pair)[0] for pair in zip(jacobians, weights, strict=True)], _nothing
         proposal = weighting.propose(tasks)
-        directions = [weighted_sum(jacobian, proposal.weights) for jacobian in jacobians]
-        if not may_learn:
-            return directions, _nothing
-        return directions, partial(proposal.learn, products(jacobians[0], directions[0]))
+        current, products = weigh(jacobians[0], proposal.weights, has_products=may_learn)
+        previous = [weigh(jacobian, proposal.weights)[0] for jacobian in jacobians[1:]]
+        return [current, *previous], partial(proposal.learn, products) if may_learn else _nothing
 
 
 def solve(weighting: GramWeighting, grams: Tensor, may_learn: bool = True) -> Tensor:

@@ -6,6 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from metaopt.ops.weighting import weigh_gradients
+
 Jacobian: TypeAlias = Sequence[Tensor | None]
 """For each parameter, the tasks' gradients as `[tasks, ...]`, or `None` if it has none."""
 
@@ -15,7 +17,7 @@ _ACCELERATOR_BLOCK = 1 << 25
 
 def gram(jacobian: Jacobian) -> Tensor:
     """The inner products, in float64: float32 would overflow, and lose a short MGDA direction."""
-    matrices = [_rows(part) for part in jacobian if part is not None]
+    matrices = [part.reshape(len(part), -1) for part in jacobian if part is not None]
     first = matrices[0]
     if first.is_mps:  # it has no float64
         return gram([matrix.cpu() for matrix in matrices])
@@ -28,22 +30,11 @@ def gram(jacobian: Jacobian) -> Tensor:
     return total
 
 
-def weighted_sum(jacobian: Jacobian, weights: Tensor) -> list[Tensor | None]:
-    return [
-        None if part is None else (weights.to(part) @ _rows(part)).view(part.shape[1:])
-        for part in jacobian
-    ]
-
-
-def products(jacobian: Jacobian, direction: Sequence[Tensor | None]) -> Tensor:
-    """Each task's inner product with `direction`."""
-    terms = [
-        _rows(part) @ vector.flatten()
-        for part, vector in zip(jacobian, direction, strict=True)
-        if part is not None and vector is not None
-    ]
-    return torch.stack(terms).sum(0)
-
-
-def _rows(part: Tensor) -> Tensor:
-    return part.reshape(len(part), part.shape[1:].numel())
+def weigh(
+    jacobian: Jacobian, weights: Tensor, has_products: bool = False
+) -> tuple[list[Tensor | None], Tensor | None]:
+    """The weighted sum of the tasks' gradients, and perhaps each one's inner product with it."""
+    parts = [part for part in jacobian if part is not None]
+    totals, products = weigh_gradients(parts, weights, has_products)
+    remaining = iter(totals)
+    return [None if part is None else next(remaining) for part in jacobian], products

@@ -5,6 +5,7 @@
 
 #include "core/hull.h"
 #include "core/pcgrad.h"
+#include "core/weigh.h"
 
 using namespace emulator;
 using namespace metaopt;
@@ -67,7 +68,30 @@ void check_projections(const Case& c) {
   });
 }
 
+template <class T>
+void check_weighing(DType dtype) {
+  require_agreement("weighing", sizeof(T) == 4 ? 1e-4 : 1e-12, [&](auto& device) {
+    constexpr int kTasks = 6;
+    std::mt19937 generator(0);
+    const auto weights = uniform<double>(generator, kTasks);
+    std::vector<std::vector<T>> gradients, totals;
+    std::vector<Weigh::Entry> entries;
+    for (const int size : {5, 1101, 1, 64}) {
+      gradients.push_back(uniform<T>(generator, kTasks * size));
+      totals.emplace_back(size, NAN);
+      entries.push_back({{size, dtype, 0}, gradients.back().data(), totals.back().data()});
+    }
+    Results results(Weigh::product_rows(entries) * kTasks, 0);
+    for (size_t i = 0; i < entries.size(); ++i) entries[i].products = &results[i * kTasks];
+    apply_rule(device, Weigh{kTasks, weights.data()}, entries);
+    for (const auto& total : totals) append(results, total);
+    return results;
+  });
+}
+
 int main() {
+  check_weighing<float>(DType::kFloat32);
+  check_weighing<double>(DType::kFloat64);
   const Case cases[] = {{1, 1, 3, -1},
                         {3, 5, 8, -1},
                         {1, 12, 5, -0.5},  // members leave again

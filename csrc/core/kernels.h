@@ -6,6 +6,7 @@
 #include "core/gradient_rules.h"
 #include "core/hull.h"
 #include "core/mlp_adapt.h"
+#include "core/mlp_subspaces.h"
 #include "core/outer_step.h"
 #include "core/pcgrad.h"
 #include "core/subspace_weighting.h"
@@ -33,5 +34,7 @@
   X(SubspaceWeightingBackward<float>)  \
   X(SubspaceWeightingBackward<double>) \
   X(AdvanceCounters)                   \
+  X(MlpSubspaces<float>)               \
+  X(MlpSubspaces<double>)              \
   X(MlpAdapt<float>)                   \
   X(MlpAdapt<double>)

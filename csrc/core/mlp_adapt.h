@@ -39,9 +39,9 @@ MlpLayout lay_out(std::vector<Layer>& layers, const Aim& aim, const InnerLoop& l
                   const TaskData& tasks, bool reaches_inputs, int element_size) {
   const bool is_implicit = aim.goal == Goal::kImplicitGradient;
   const int rows = std::max(is_implicit ? tasks.support.rows : loop.batch_rows, tasks.query.rows);
-  return lay_out<Device>(
-      layers, rows, loop.keeps_path ? loop.steps : 0, element_size,
-      {loop.kind != StepKind::kPlain, aim.matches(), is_implicit, reaches_inputs});
+  return lay_out<Device>(layers, rows, loop.keeps_path ? loop.steps : 0, element_size,
+                         {loop.kind != StepKind::kPlain || loop.has_safeguard,
+                          aim.matches() || loop.has_safeguard, is_implicit, reaches_inputs});
 }
 
 // Team (point, group) runs one starting point on a run of tasks. Memory is therefore set by the
@@ -104,7 +104,12 @@ struct MlpAdapt {
   METAOPT_DEVICE T pursue(const TaskRun<Team, T>& run) const {
     using V = typename Team::template Pack<T>;
     const Mlp<Team, T>& mlp = run.mlp;
-    const T support_loss = run.adapt(aim.goal == Goal::kInnerGradient, !aim.reads_queries());
+    T support_loss = 0;
+    if (loop.has_safeguard) {
+      run.adapt_safely();
+    } else {
+      support_loss = run.adapt(aim.goal == Goal::kInnerGradient, !aim.reads_queries());
+    }
     if (aim.goal == Goal::kAdaptedWeights || aim.goal == Goal::kPull) {
       const bool is_pull = aim.goal == Goal::kPull;
       const T strength = static_cast<T>(loop.strength);

@@ -22,6 +22,7 @@ struct InnerLoop {
   bool keeps_path = false;  // whether each step's weights have a copy of their own
   StepKind kind = StepKind::kPlain;
   double strength = 0;
+  bool has_safeguard = false;  // see TaskRun::adapt_safely
 };
 
 struct TaskData {
@@ -79,6 +80,34 @@ struct TaskRun {
     return value;
   }
 
+  // Takes the inner steps, but drops one that would raise its rows' loss, and halves the rates.
+  METAOPT_OUTLINED METAOPT_DEVICE void adapt_safely() const {
+    const MlpLayout& layout = mlp.layout;
+    const auto keep = [&](int copy) {
+      mlp.map_adapting([](T, V from, V& to) { to = from; }, mlp.reading(copy),
+                       mlp.writing(layout.stepped));
+    };
+    keep(layout.start);
+    Batch<T> batch{};
+    const auto loss_at = [&](int copy, bool has_features) {
+      mlp.forward(loop.batch_rows, copy, has_features);
+      return differentiate(mlp.team, batch.loss, batch.prediction, true);
+    };
+    T loss = 0, damping = 1;
+    bool is_kept = false;  // if so, the last forward pass was at the current weights
+    for (int step = 0; step < loop.steps; ++step) {
+      const bool is_new = step == 0 || has_minibatches();
+      if (is_new) batch = support_batch(step);
+      if (is_new || !is_kept) loss = loss_at(layout.stepped, !is_new);
+      mlp.backward(loop.batch_rows, layout.stepped, {kNoCopy, kNoCopy, layout.gradient});
+      step_each_weight(layout.stepped, layout.target, false, damping);
+      const T trial_loss = loss_at(layout.target, true);
+      is_kept = trial_loss <= loss;
+      loss = trial_loss;
+      is_kept ? keep(layout.target) : void(damping /= 2);
+    }
+  }
+
   // Where a gradient at the adapted weights must go for pull_back(), or if there is no way back,
   // to be the result.
   METAOPT_DEVICE Descent seed() const {
@@ -124,7 +153,6 @@ struct TaskRun {
     mlp.team.map_packs(rows * found.row_stride, [](V& value) { value = V{}; }, found.data);
   }
 
- private:
   METAOPT_DEVICE bool has_minibatches() const { return loop.batch_rows < tasks.support.rows; }
 
   METAOPT_DEVICE Batch<T> support_batch(int step) const {
@@ -134,17 +162,20 @@ struct TaskRun {
     return gather(mlp, tasks.support, task, loop.batch_rows, pick, loop.loss, fault);
   }
 
+ private:
   // Uses up layout.gradient.
-  METAOPT_DEVICE void step_each_weight(int from, int to, bool sums_directions) const {
+  METAOPT_DEVICE void step_each_weight(int from, int to, bool sums_directions,
+                                       T damping = 1) const {
     const MlpLayout& layout = mlp.layout;
     const StepKind kind = loop.kind;
     const T strength = static_cast<T>(loop.strength);
     const auto step = [=](T rate, V weight, V other, V& gradient, V& stepped, V& total) {
-      const V direction = kind == StepKind::kScaled ? other * gradient
+      const V direction = kind == StepKind::kPlain    ? gradient
+                          : kind == StepKind::kScaled ? other * gradient
                           : kind == StepKind::kPulled
                               ? gradient + strength * (weight - other)
                               : strength * gradient + (1 - strength) * other;
-      stepped = weight - rate * direction;
+      stepped = weight - damping * rate * direction;
       if (sums_directions) total += direction;
       gradient = V{};
     };

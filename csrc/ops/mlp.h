@@ -81,7 +81,8 @@ inline constexpr char kMlpAdapt[] =
     "mlp_adapt(Tensor[] starts, Tensor[] factors, int[] codes, float[] constants, Tensor x, "
     "Tensor y, Tensor? query_x, Tensor? query_y, Tensor? positions, int goal, int loss, "
     "bool is_mean, float loss_scale, int ignore_index, float query_loss_scale, int further_steps, "
-    "float pull, float mix, int steps, int batch_rows, int seed, int draw, bool per_task, "
+    "float pull, float mix, bool has_safeguard, int steps, int batch_rows, int seed, int draw, "
+    "bool per_task, "
     "bool reaches_inputs, float share) -> (Tensor, Tensor[], Tensor)";
 
 template <class Device>
@@ -90,8 +91,8 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
     Tensor x, Tensor y, std::optional<Tensor> query_x, std::optional<Tensor> query_y,
     std::optional<Tensor> positions, int64_t goal, int64_t loss, bool is_mean, double loss_scale,
     int64_t ignore_index, double query_loss_scale, int64_t further_steps, double pull, double mix,
-    int64_t steps, int64_t batch_rows, int64_t seed, int64_t draw, bool per_task,
-    bool reaches_inputs, double share) {
+    bool has_safeguard, int64_t steps, int64_t batch_rows, int64_t seed, int64_t draw,
+    bool per_task, bool reaches_inputs, double share) {
   Aim aim{read_code<Goal>(goal, "goal"), query_loss_scale};
   const bool goes_further = aim.matches() || aim.goal == Goal::kImplicitGradient;
   aim.further_steps = checked_int(further_steps, goes_further, "further_steps");
@@ -103,7 +104,10 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
                        metaopt::mix(seed, draw),
                        aim.pulls_back() && steps > 0,
                        read_step_kind(aim.goal, !factors.empty(), pull, mix),
-                       pull != 0 ? pull : mix};
+                       pull != 0 ? pull : mix,
+                       has_safeguard};
+  STD_TORCH_CHECK(!has_safeguard || (is_test && pull == 0),
+                  "the safeguard does not go with the goal or the pull");
   STD_TORCH_CHECK(query_x.has_value() == aim.reads_queries() &&
                       query_y.has_value() == (aim.reads_queries() && !predicts),
                   "the query tensors do not go with the goal");

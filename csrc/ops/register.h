@@ -5,6 +5,7 @@
 
 #include "ops/cca.h"
 #include "ops/mlp.h"
+#include "ops/mlp_subspaces.h"
 #include "ops/multi_tensor.h"
 #include "ops/subspace_weighting.h"
 #include "ops/weighting.h"
@@ -26,6 +27,7 @@ void define_operators(Library& library) {
   library.def(kInnerStep);
   library.def(kOuterStep);
   library.def(kMlpAdapt);
+  library.def(kMlpSubspaces);
   library.def(kSubspaceWeighting);
   library.def(kSubspaceWeightingBackward);
 }
@@ -45,6 +47,7 @@ void implement_operators(Library& library) {
   library.impl("inner_step_", TORCH_BOX(&inner_step_<Device>));
   library.impl("outer_step_", TORCH_BOX(&outer_step_<Device>));
   library.impl("mlp_adapt", TORCH_BOX(&mlp_adapt<Device>));
+  library.impl("mlp_subspaces", TORCH_BOX(&mlp_subspaces<Device>));
   library.impl("subspace_weighting", TORCH_BOX(&subspace_weighting<Device>));
   library.impl("subspace_weighting_backward", TORCH_BOX(&subspace_weighting_backward<Device>));
 }

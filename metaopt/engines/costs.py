@@ -45,7 +45,7 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
     copies = 3  # the weights, their gradient and its running total
     if job.subspaces is not None:
         # Also the gradients of both final losses, a Hessian product, and the basis's gradient.
-        copies += 3 + job.survey.params[min(job.subspaces.bases.values())].shape[1]
+        copies += 3 + job.subspaces.dim
         job = model_job(job)
     run = Runs(SinglePasses(replace(job, steps=1), next(iter(chunk.split(1)))))
     try:
@@ -87,6 +87,8 @@ def check_fusing_pays(job: Job, tasks: Tasks, plan: FusedMlp) -> None:
             rows = max(rows, tasks.query_x.shape[1])
         copies, buffers = (3 + job.steps, 4) if goal.is_second_order else (3, 2)
         copies += 0 if job.rule == PLAIN_SGD else 5 if goal.is_second_order else 2
+        if job.subspaces is not None:
+            copies = 8 + 2 * job.subspaces.dim
         values = copies * plan.weight_count + buffers * rows * plan.unit_count
         if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
             raise Unsupported("the model is too large for a GPU's shared memory")

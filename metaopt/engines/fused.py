@@ -1,5 +1,7 @@
 """All tasks' inner loops, from all points, in one native call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,10 +13,11 @@ from metaopt.engines.guard import Guard
 from metaopt.engines.job import Chunk, InputGradient, Job, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.step_rule import PLAIN_SGD, scale_elements
-from metaopt.engines.survey import Survey
+from metaopt.engines.subspaces import best_of
 from metaopt.engines.tracing import trace, trace_model
 from metaopt.ops.library import KERNEL_DTYPES, has_kernels
 from metaopt.ops.mlp import FusedMlp, Goal, Layer, Network, Results, Steps
+from metaopt.ops.mlp_subspaces import SubspaceSteps, adapt_in_subspaces
 
 _DTYPES = (*KERNEL_DTYPES, torch.int64)
 _MOST_PLANS = 32
@@ -31,8 +34,8 @@ class FusedEngine:
     def plan(self, job: Job, aim: Aim, tasks: Tasks) -> FusedMlp:
         """Raises `Unsupported` unless the kernel computes exactly this job."""
         data, survey = _data(aim.goal, tasks), job.survey
-        if job.subspaces is not None or job.safeguard:
-            raise Unsupported("the kernel has no subspaces and no safeguard")
+        if job.safeguard and job.rule.pull:
+            raise Unsupported("the kernel has no safeguard for steps with a pull")
         if survey.readout is not None:
             raise Unsupported("the kernel has no readouts")
         if job.rule.drift is not None and len(job.rule.drift.vectors) < sum(map(bool, job.rates)):
@@ -65,9 +68,9 @@ class FusedEngine:
     ) -> FusedMlp:
         survey, goal = job.survey, aim.goal
         with expecting_purity(survey, data[0].device):
-            key = _recognise(survey, goal, data, rows), tuple(job.rates), steps
+            key = _recognise(job, goal, data, rows), tuple(job.rates), steps
             plan = self._by_network.get(key)
-            if plan is None and _recognise(survey, goal, data, rows) != key[0]:
+            if plan is None and _recognise(job, goal, data, rows) != key[0]:
                 raise Unsupported("the model or loss changes from call to call")
         if plan is None:
             plan = FusedMlp(*key)
@@ -112,16 +115,18 @@ def _steps(job: Job, aim: Aim) -> Steps:
     return steps
 
 
-def _recognise(survey: Survey, goal: Goal, data: tuple[Tensor, ...], rows: int) -> Network:
+def _recognise(job: Job, goal: Goal, data: tuple[Tensor, ...], rows: int) -> Network:
+    survey = job.survey
     for tensor in data:
         if tensor.dtype not in _DTYPES:
             raise Unsupported(f"the data have dtype {tensor.dtype}")
     network = trace(survey, data[0], data[1], rows)._replace(goal=goal)
-    all_rows = data[0].shape[1]  # the implicit gradient's Hessian takes them
-    if (
-        goal is Goal.IMPLICIT_GRADIENT
-        and trace(survey, data[0], data[1], all_rows)[:2] != network[:2]
-    ):
+    all_rows = data[0].shape[
+        1
+    ]  # the implicit gradient's Hessian and the subspaces' contest take them
+    if (goal is Goal.IMPLICIT_GRADIENT or job.subspaces is not None) and trace(
+        survey, data[0], data[1], all_rows
+    )[:2] != network[:2]:
         raise Unsupported("the loss depends on the number of rows")
     if len(data) == 4:
         layers, loss = trace(survey, data[2], data[3], data[2].shape[1])[:2]
@@ -154,20 +159,33 @@ def _remember(plans: dict[object, FusedMlp], key: object, plan: FusedMlp) -> Non
 def outcome(plan: FusedMlp, job: Job, chunk: Chunk) -> Outcome:
     tasks = chunk.tasks
     reaches_inputs = job.reaches_inputs and bool(_inputs(plan.network.goal, tasks))
-    losses, gradients, by_inputs = _run(plan, job, chunk, job.per_task, reaches_inputs)
+    call, changes = _call(plan, job, chunk, job.per_task, reaches_inputs), BufferChanges()
+    if job.subspaces is None:
+        losses, gradients, by_inputs = _run(plan, job, call)
+    else:
+        (losses, gradients, by_inputs), choices = _run_in_subspaces(plan, job, call)
+        usage, share = job.subspaces.usage, len(tasks) / chunk.batch_tasks
+        by_task = choices if job.per_task else (choices / len(tasks)).unsqueeze(0)
+        changes.add(usage, usage, by_task, job.subspaces.usage_momentum * share / len(by_task))
     inputs = [
         InputGradient(chunk.places(), source, gradient.view(source.shape))
         for source, gradient in zip((tasks.support_x, tasks.query_x), by_inputs, strict=False)
         if source.requires_grad
     ]
-    return Outcome(losses, gradients, BufferChanges(), inputs)
+    return Outcome(losses, gradients, changes, inputs)
 
 
 def result(plan: FusedMlp, job: Job, chunk: Chunk) -> Tree:
-    """Each task's predictions, or its values of the parameters that adapt."""
-    outputs, points, _ = _run(plan, job, chunk, per_task=True, reaches_inputs=False)
+    """Each task's predictions, its values of the parameters that adapt, or its best subspace."""
+    call = _call(plan, job, chunk, per_task=True, reaches_inputs=False)
+    if job.subspaces is None:
+        values, points, _ = _run(plan, job, call)
+    else:
+        (values, points, _), coordinates = _run_in_subspaces(plan, job, call)
+        if plan.network.goal is Goal.ADAPTED_WEIGHTS:
+            return best_of(values, coordinates)
     if plan.network.goal is Goal.QUERY_OUTPUTS:
-        return outputs.to(chunk.tasks.query_x.dtype)
+        return values.to(chunk.tasks.query_x.dtype)
     return [
         start.detach().expand(len(chunk.tasks), *start.shape) if found is None else found.to(start)
         for start, rate, found in zip(job.points[0], job.rates, points[0], strict=True)
@@ -175,23 +193,43 @@ def result(plan: FusedMlp, job: Job, chunk: Chunk) -> Tree:
     ]
 
 
-def _run(plan: FusedMlp, job: Job, chunk: Chunk, per_task: bool, reaches_inputs: bool) -> Results:
+def _call(
+    plan: FusedMlp, job: Job, chunk: Chunk, per_task: bool, reaches_inputs: bool
+) -> dict[str, Any]:
+    """The arguments that both kernels take."""
     tasks, numbers = chunk.tasks, None
     if chunk.positions is not None or job.numbers is not None:
         numbers = job.numbers_of(chunk).to(tasks.device, non_blocking=True)
     x, y, *queries = _data(plan.network.goal, tasks)
-    query_x, query_y, *_ = *queries, None, None
-    return plan.adapt(
-        job.points,
-        (x, y),
-        (query_x, query_y),
-        drift=None if job.rule.drift is None else job.rule.drift.vectors,
-        positions=numbers,
-        steps=job.steps,
-        batch_rows=job.batch_rows(tasks) or tasks.support_x.shape[1],
-        seed=job.seed,
-        draw=job.draw,
-        per_task=per_task,
-        reaches_inputs=reaches_inputs,
-        share=1.0 if per_task else 1 / chunk.batch_tasks,
+    return {
+        "points": job.points,
+        "support": (x, y),
+        "query": (*queries, None, None)[:2],
+        "positions": numbers,
+        "steps": job.steps,
+        "batch_rows": job.batch_rows(tasks) or tasks.support_x.shape[1],
+        "seed": job.seed,
+        "draw": job.draw,
+        "per_task": per_task,
+        "reaches_inputs": reaches_inputs,
+        "share": 1.0 if per_task else 1 / chunk.batch_tasks,
+    }
+
+
+def _run(plan: FusedMlp, job: Job, call: dict[str, Any]) -> Results:
+    drift = None if job.rule.drift is None else job.rule.drift.vectors
+    return plan.adapt(drift=drift, has_safeguard=job.safeguard, **call)
+
+
+def _run_in_subspaces(plan: FusedMlp, job: Job, call: dict[str, Any]) -> tuple[Results, Tensor]:
+    own = job.subspaces
+    assert own is not None
+    rule = SubspaceSteps(
+        own.count, own.dim, own.rate, job.safeguard, own.is_first_order, own.temperature
     )
+    results, other = adapt_in_subspaces(plan, bases=own.bases, factor=own.factor, rule=rule, **call)
+    for gradients in results.gradients:
+        for index in range(min(own.bases.values()), len(gradients)):
+            if job.rates[index] is None:
+                gradients[index] = None
+    return results, other

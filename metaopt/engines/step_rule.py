@@ -50,6 +50,7 @@ class Subspaces(NamedTuple):
     """
 
     count: int  # type: ignore[assignment]
+    dim: int
     bases: Mapping[int, int]
     rate: float
     factor: int | None

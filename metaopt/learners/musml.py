@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from metaopt._checks import check_count, check_positive
 from metaopt.data.tasks import Tasks
+from metaopt.engines.goals import Aim, known
 from metaopt.engines.job import Job, Weights
-from metaopt.engines.runs import Runs
+from metaopt.engines.runs import Method, Runs
 from metaopt.engines.step_rule import Subspaces
 from metaopt.engines.subspaces import Contest
 from metaopt.engines.task_loss import LossFunction
 from metaopt.learners.base import Learner, Options
 from metaopt.learners.rates import InnerRates, key_of, named_parameters, rates_by_parameter
 from metaopt.learners.subspace_bases import initial_bases
+from metaopt.ops.mlp import Goal
 from metaopt.ops.precision import working_dtype
 
 if TYPE_CHECKING:
@@ -133,8 +135,7 @@ class MUSML(Learner):
         self._temperature = check_positive("temperature", value)
         self._temperature_set_at = self._draws
 
-    @staticmethod
-    def meta_gradient(runs: Runs) -> tuple[Tensor, Weights]:
+    def meta_gradient(self, runs: Runs) -> tuple[Tensor, Weights]:
         return Contest(runs).meta_gradient()
 
     def assign(
@@ -187,6 +188,7 @@ class MUSML(Learner):
         job.safeguard = self.safeguard_training
         job.subspaces = Subspaces(
             count=len(own[0]),
+            dim=own[0].shape[1],
             bases=bases,
             rate=sizes.pop(),
             factor=None if self.factor is None else len(params) - 1,
@@ -196,6 +198,9 @@ class MUSML(Learner):
             usage_momentum=1 / min(self._draws + 1, _USAGE_CALLS),
         )
         return job
+
+    def _method(self, tasks: Tasks) -> Method:
+        return known(self.meta_gradient, MUSML.meta_gradient, Aim(Goal.META_GRADIENT))
 
     def _own_parameters(self) -> list[Tensor]:
         factors = [] if self.factor is None else [self.factor]

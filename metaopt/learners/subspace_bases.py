@@ -23,15 +23,15 @@ def initial_bases(weights: Sequence[Tensor], count: int, dim: int, spread: float
     points away from its tasks cannot pass through zero, where its inner steps vanish.
     """
     wide = [weight.to(compute_dtype(weight.dtype)) for weight in weights]
-    if not any(weight.any() for weight in wide):
+    if is_zero := not any(weight.any() for weight in wide):
         # Opposite deviations from zero would span the same line.
         wide = [own[0] for own in _deviations(wide, 2)]
     offsets, length = [own.unsqueeze(1) for own in _deviations(wide, count)], 1.0
     if dim > 1:
         turns = zip(*(_deviations(wide, dim) for _ in range(count)), strict=True)
         offsets = [_OFFSET * own + torch.stack(t) for own, t in zip(offsets, turns, strict=True)]
-    elif count > 1:
-        length = 1 / (1 + 4 * spread**2)
+    elif count > 1 and not is_zero:
+        length = 1 / (1 + 15 * spread**2)
     return [
         (length * (centre + spread * offset)).to(weight.dtype).contiguous()
         for weight, centre, offset in zip(weights, wide, offsets, strict=True)

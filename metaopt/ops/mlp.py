@@ -12,7 +12,7 @@ from metaopt.ops.library import compute_dtype, without_autograd
 
 _mlp_adapt = without_autograd("mlp_adapt")
 _T = TypeVar("_T")
-_ABSENT, _FIXED, _ADAPTING, _STAYING = range(4)
+ABSENT, FIXED, ADAPTING, STAYING = range(4)
 
 
 class Activation(enum.IntEnum):
@@ -145,6 +145,7 @@ class FusedMlp:
     """A network with its inner rates, encoded once for the kernel.
 
     Attributes:
+        codes: With `constants`, the layers as the operators take them.
         tensors: The indices of the tensors that the network reads.
         trained: Those that have a rate, and so get a gradient.
         adapting: Those whose rate is not zero.
@@ -156,19 +157,19 @@ class FusedMlp:
         self.network, self._steps = network, steps
         self._faults = FaultMonitor()
         self.tensors: list[int] = []
-        self._codes: list[int] = []
-        self._constants: list[float] = []
+        self.codes: list[int] = []
+        self.constants: list[float] = []
         for layer in network.layers:
-            self._codes += [layer.inputs, layer.outputs, int(layer.activation)]
-            self._codes.append(int(layer.is_input_major))
-            self._constants.append(layer.negative_slope)
+            self.codes += [layer.inputs, layer.outputs, int(layer.activation)]
+            self.codes.append(int(layer.is_input_major))
+            self.constants.append(layer.negative_slope)
             for index in (layer.weight, layer.bias):
                 rate = None if index is None else rates[index]
-                self._constants.append(rate or 0.0)
+                self.constants.append(rate or 0.0)
                 if index is None:
-                    self._codes.append(_ABSENT)
+                    self.codes.append(ABSENT)
                 else:
-                    self._codes.append(_FIXED if rate is None else _ADAPTING if rate else _STAYING)
+                    self.codes.append(FIXED if rate is None else ADAPTING if rate else STAYING)
                     self.tensors.append(index)
         self.trained = [index for index in self.tensors if rates[index] is not None]
         self.adapting = [index for index in self.tensors if rates[index]]
@@ -186,6 +187,7 @@ class FusedMlp:
         query: tuple[Tensor | None, Tensor | None],
         *,
         drift: Mapping[int, Sequence[Tensor]] | None,
+        has_safeguard: bool,
         positions: Tensor | None,
         steps: int,
         batch_rows: int,
@@ -197,7 +199,8 @@ class FusedMlp:
     ) -> Results:
         """Takes `steps` steps on every task from every point.
 
-        `drift` holds the vectors that gradients mix with, by tensor and point.
+        `drift` holds the vectors that gradients mix with, by tensor and point. With
+        `has_safeguard`, a step that would raise the loss is dropped, and halves the rates.
         """
         _, (kind, is_mean, loss_scale, ignore_index), goal, query_scale, *_ = self.network
         factors = [point[index] for point in points for index in self._learned]
@@ -207,21 +210,21 @@ class FusedMlp:
             ]
         values, flat, fault = _mlp_adapt(
             [point[index] for point in points for index in self.tensors],
-            *(factors, self._codes, self._constants, *support, *query, positions, int(goal)),
-            *(int(kind), is_mean, loss_scale, ignore_index, query_scale, *self._steps[:3]),
+            *(factors, self.codes, self.constants, *support, *query, positions, int(goal)),
+            *(
+                int(kind),
+                is_mean,
+                loss_scale,
+                ignore_index,
+                query_scale,
+                *self._steps[:3],
+                has_safeguard,
+            ),
             *(steps, batch_rows, seed, draw, per_task, reaches_inputs, share),
         )
-        if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and self._faults.has_fault(fault):
-            when = (
-                "" if fault.is_cpu else " in this or an earlier step, whose gradient was made NaN"
-            )
-            if kind is LossKind.BINARY:
-                raise ValueError(f"a binary cross-entropy target is not between 0 and 1{when}")
-            classes = self.network.layers[-1].outputs
-            raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
+        self.check(fault, "whose gradient was made NaN")
         if goal is Goal.QUERY_OUTPUTS:
-            outputs = values.log_softmax(-1) if self.network.ends_in_log_softmax else values
-            return Results(outputs.view(-1, *self.network.output_shape), [], [])
+            return Results(self.outputs(values), [], [])
         remaining = iter(flat)
         gradients: list[list[Tensor | None]] = [[None] * len(point) for point in points]
         for gradient in gradients:
@@ -230,6 +233,26 @@ class FusedMlp:
             for index in self._frozen:
                 gradient[index] = None
         return Results(values, gradients, list(remaining))
+
+    def check(self, fault: Tensor, consequence: str) -> None:
+        """Raises if a kernel has flagged a target: at once on the CPU, a call later on a GPU."""
+        kind = self.network.loss.kind
+        if kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY) and self._faults.has_fault(fault):
+            when = "" if fault.is_cpu else f" in this or an earlier step, {consequence}"
+            if kind is LossKind.BINARY:
+                raise ValueError(f"a binary cross-entropy target is not between 0 and 1{when}")
+            classes = self.network.layers[-1].outputs
+            raise IndexError(f"a target label is out of bounds for {classes} classes{when}")
+
+    def outputs(self, values: Tensor) -> Tensor:
+        """The model's outputs, given the last layer's."""
+        outputs = values.log_softmax(-1) if self.network.ends_in_log_softmax else values
+        return outputs.view(-1, *self.network.output_shape)
+
+
+def roles_of(codes: list[int]) -> list[int]:
+    """Those of the tensors that the encoded layers read."""
+    return [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
 
 
 def _result_order(goal: Goal, trained: list[_T], adapting: list[_T], learned: list[_T]) -> list[_T]:
@@ -248,10 +271,10 @@ def _(
     values = x.new_empty(x.shape[:1] if per_task else (), dtype=compute_dtype(starts[0].dtype))
     if goal == Goal.QUERY_OUTPUTS:
         return values.new_empty(*query_x.shape[:2], codes[-5]), [], fault
-    roles = [role for layer in zip(codes[4::6], codes[5::6], strict=True) for role in layer if role]
+    roles = roles_of(codes)
     tensors = list(zip(starts, roles, strict=False))
-    adapting = [start for start, role in tensors if role == _ADAPTING]
-    trained = [start for start, role in tensors if role != _FIXED]
+    adapting = [start for start, role in tensors if role == ADAPTING]
+    trained = [start for start, role in tensors if role != FIXED]
     point = _result_order(goal, trained, adapting, adapting if factors else [])
     results = [
         values.new_empty(*values.shape, *t.shape) for t in point * (len(starts) // len(roles))

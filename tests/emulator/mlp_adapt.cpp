@@ -19,7 +19,7 @@ struct Case {
 struct Variant {
   Goal goal;
   StepKind kind = StepKind::kPlain;
-  bool has_body = false;
+  bool has_body = false, has_safeguard = false;
 };
 
 template <class T, class AnyDevice>
@@ -71,7 +71,8 @@ Results adapt(AnyDevice& device, const Case& c, Variant variant) {
                        7,
                        aim.pulls_back(),
                        kind,
-                       kind == StepKind::kPulled ? 4 : 0.5};
+                       kind == StepKind::kPulled ? 4 : 0.5,
+                       variant.has_safeguard};
   const TaskData tasks{support, aim.reads_queries() ? query : Examples{}, nullptr, kTasks};
   const MlpLayout layout = lay_out<AnyDevice>(layers, aim, loop, tasks, has_body, sizeof(T));
   std::vector<T> by_support(has_body ? x.size() : 0, NAN);
@@ -127,11 +128,16 @@ int main() {
   }
 
   const Variant variants[] = {
-      {Goal::kAdaptedWeights, StepKind::kScaled},    {Goal::kMetaGradient, StepKind::kScaled, true},
-      {Goal::kMetaGradient, StepKind::kPlain, true}, {Goal::kInnerGradient, StepKind::kPlain, true},
-      {Goal::kInnerGradient, StepKind::kMixed},      {Goal::kPull, StepKind::kPulled},
-      {Goal::kImplicitGradient, StepKind::kPulled},  {Goal::kMatchWeights},
+      {Goal::kAdaptedWeights, StepKind::kScaled},
+      {Goal::kMetaGradient, StepKind::kScaled, true},
+      {Goal::kMetaGradient, StepKind::kPlain, true},
+      {Goal::kInnerGradient, StepKind::kPlain, true},
+      {Goal::kInnerGradient, StepKind::kMixed},
+      {Goal::kPull, StepKind::kPulled},
+      {Goal::kImplicitGradient, StepKind::kPulled},
+      {Goal::kMatchWeights},
       {Goal::kMatchOutputs, StepKind::kPlain, true},
+      {Goal::kQueryOutputs, StepKind::kScaled, false, true},
   };
   for (Variant variant : variants) {
     require_agreement("a variant", 1e-11,

@@ -1,6 +1,7 @@
 import copy
 import io
 import itertools
+import random
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 import metaopt
 from metaopt.ops.minibatch import draw_minibatches
 from tests.helpers import (
+    ENGINES,
     GENERAL_ENGINES,
     assert_equal,
     gradients_of,
@@ -20,7 +22,6 @@ from tests.helpers import (
 )
 from tests.learners.musml_oracle import Transcription
 
-ENGINES = GENERAL_ENGINES
 RATE, TOLERANCE = 0.05, 1e-10
 VARIANTS = {
     "as printed": {},
@@ -117,6 +118,42 @@ def test_the_lowest_support_loss_predicts(variant, safeguard, engine, device):
     assert result.mean == pytest.approx(F.mse_loss(expected, tasks.query_y).item())
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kernel_matches_the_loop_on_random_networks(seed, kernel_device):
+    pick = random.Random(seed).choice
+    widths = [pick([1, 5, 17, 70]) for _ in range(pick([1, 2, 3]))] + [pick([2, 5, 19])]
+    activation = pick([nn.ReLU, nn.GELU, nn.Sigmoid])
+    model = metaopt.models.mlp(widths, activation, bias=pick([True, False]))
+    names = [name for name, _ in model.named_parameters()]
+    loss_fn = pick([F.cross_entropy, F.binary_cross_entropy_with_logits])
+    options = {
+        "subspaces": pick([1, 2, 5]),
+        "dim": pick([1, 2, 4]),
+        "inner_lr": {name: RATE for name in names if pick([0, 1])} | {pick(names): RATE},
+        "inner_batch_size": pick([None, 3]),
+        "preconditioner": pick([None, "meta-curvature"]),
+        "safeguard_training": pick([False, True]),
+    }
+    learner = build("fused", model=model.to(kernel_device).double(), loss_fn=loss_fn, **options)
+    (twin := copy.deepcopy(learner)).engine = "loop"
+    data = []
+    for rows in (7, pick([1, 11])):
+        x, y = (model[0].weight.new_empty(3, rows, widths[i]).uniform_() for i in (0, -1))
+        data += [x, y.argmax(-1) if loss_fn is F.cross_entropy else y]
+    tasks = metaopt.Tasks(*data)
+    assert_equal(learner.closure(tasks)(), twin.closure(tasks)(), TOLERANCE)
+    assert_equal(gradients_of(learner), gradients_of(twin), TOLERANCE)
+    assert_equal(learner.predict(tasks), twin.predict(tasks), 1e-7)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_label_out_of_range_raises(engine):
+    learner, tasks = build(engine, loss_fn=F.cross_entropy), random_tasks()
+    labels = torch.full((4, 6), 2)
+    with nothing_changes(learner), pytest.raises((IndexError, ValueError), match="out of bounds"):
+        learner(metaopt.Tasks(tasks.support_x, labels, tasks.support_x, labels))
+
+
 @pytest.mark.parametrize("engine", GENERAL_ENGINES)
 def test_momentum_steps_the_coordinates(engine, device):
     learner = build(engine, device, inner_optimizer="momentum", preconditioner="meta-sgd")
@@ -150,7 +187,7 @@ def test_tasks_of_different_sizes(engine, device):
     assert_equal(list(learner.predict(tasks)), [learner.predict(p)[0] for p in parts], TOLERANCE)
 
 
-@pytest.mark.parametrize("engine", ["auto", *GENERAL_ENGINES])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_inputs_get_their_gradients(engine, device):
     learner, tasks = build(engine, device, inner_lr={"2": RATE}), random_tasks(device, count=2)
     inputs = tasks.support_x.requires_grad_(), tasks.query_x.requires_grad_()

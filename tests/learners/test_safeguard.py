@@ -63,6 +63,15 @@ def test_steps_that_raise_the_loss_are_dropped(name, engine, device):
     assert evaluate().mean == evaluate(safeguard=False).mean > 10 * evaluate(safeguard=True).mean
 
 
+@pytest.mark.sanitize
+def test_the_kernel_judges_mini_batches_as_the_loop_does(kernel_device):
+    model, tasks = small_mlp(kernel_device), random_tasks(kernel_device)
+    learners = [
+        metaopt.MAML(model, F.mse_loss, RATE, STEPS, 3, engine=e) for e in ("fused", "loop")
+    ]
+    assert_equal(*(learner.predict(tasks, safeguard=True) for learner in learners), 1e-10)
+
+
 @pytest.mark.parametrize("engine", GENERAL_ENGINES)
 def test_a_step_is_judged_on_its_own_rows_and_dropout_masks(engine):
     model = nn.Sequential(nn.Linear(3, 16), nn.Dropout(), nn.Linear(16, 2)).double()

@@ -1,0 +1,120 @@
+"""A MUSML step with 4 subspaces of dimension 2, and the subspace weighting with its backward."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.func import functional_call, grad, grad_and_value, vmap
+
+import metaopt
+from bench.timing import completed, peak_flops, record, seconds
+from bench.workloads import WORKLOADS
+from metaopt.nn.functional import subspace_weighting
+
+SUBSPACES, DIM, INNER_LR, STEPS, TEMPERATURE = 4, 2, 0.01, 5, 0.8
+
+
+def plain_weighting(support, query, temperature):
+    return ((support / -temperature).softmax(-1) * query).sum(-1)
+
+
+def masked_weighting(support, query, temperature):
+    """With our duty of leaving out the subspaces that diverged."""
+    is_lost = ~(support + query).isfinite()
+    return plain_weighting(
+        support.masked_fill(is_lost, torch.inf), query.masked_fill(is_lost, 0), temperature
+    )
+
+
+def vmapped(learner, *data, is_compiled=False):
+    """The method as printed, with no guard against divergence.
+
+    One vmap over tasks times subspaces, with S v as a product and a sum, compiles to far faster
+    code than nested vmaps with a matrix product.
+    """
+
+    def loss_at(v, basis, x, y):
+        weights = {name: sum(v[j] * own[j] for j in range(DIM)) for name, own in basis.items()}
+        return learner.loss_fn(functional_call(learner.model, weights, x), y)
+
+    def final_losses(basis, x, y, query_x, query_y):
+        v = torch.full((DIM,), 1 / DIM, device=x.device)
+        for _ in range(STEPS):
+            v = v - INNER_LR * grad(loss_at)(v, basis, x, y)
+        return loss_at(v, basis, x, y), loss_at(v, basis, query_x, query_y)
+
+    tasks, data = len(data[0]), [own.repeat_interleave(SUBSPACES, 0) for own in data]
+
+    def mean_loss(bases):
+        by_run = {name: own.expand(tasks, *own.shape).flatten(0, 1) for name, own in bases.items()}
+        losses = (own.view(tasks, SUBSPACES) for own in vmap(final_losses)(by_run, *data))
+        return plain_weighting(*losses, TEMPERATURE).mean()
+
+    step = grad_and_value(mean_loss)
+    if is_compiled:
+        torch.compiler.reset()
+        step = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
+    bases = {key[1:].replace("/", "."): basis.detach() for key, basis in learner.bases.items()}
+    return lambda: list(step(bases)[0].values())
+
+
+def ours(learner, *data, engine="auto"):
+    learner.engine, bases = engine, list(learner.bases.values())
+
+    def meta_gradient():
+        learner.closure(metaopt.Tasks(*data))()
+        return [basis.grad for basis in bases]
+
+    return meta_gradient
+
+
+IMPLEMENTATIONS = {
+    "vmap": vmapped,
+    "vmap compiled": partial(vmapped, is_compiled=True),
+    "metaopt MUSML": ours,
+    "metaopt MUSML, batched engine": partial(ours, engine="batched"),
+}
+WEIGHTINGS = {
+    "eager": plain_weighting,
+    "eager, masking divergence": masked_weighting,
+    "metaopt": subspace_weighting,
+}
+
+
+@pytest.mark.parametrize("name", IMPLEMENTATIONS)
+@pytest.mark.parametrize("group", ["sine", "head"])
+def test_meta_gradient(benchmark, group, name, device):
+    workload = WORKLOADS[group]
+    model, *support = workload.build(device)
+    learner = metaopt.MUSML(model, workload.loss_fn, SUBSPACES, DIM, INNER_LR, STEPS, TEMPERATURE)
+    problem = learner, *support, *workload.build(device)[1:]
+    expected = torch.cat([gradient.flatten() for gradient in vmapped(*problem)()])
+    step = IMPLEMENTATIONS[name](*problem)
+
+    first = seconds(completed(step, device))
+    found = torch.cat([gradient.flatten() for gradient in step()])
+    assert (found - expected).norm() < 1e-2 * expected.norm()
+    # As for MAML in every subspace, with one more pass for the final support loss.
+    flops = SUBSPACES * (STEPS * workload.flops(9, 4) + 2 * workload.flops(3, 2))
+    floor = flops / peak_flops(device)
+    record(benchmark, f"MUSML {group}", name, step, device, first=first, floor=floor)
+
+
+@pytest.mark.parametrize("name", WEIGHTINGS)
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize(("tasks", "subspaces"), [(32, 4), (4096, 16)])
+def test_weighting(benchmark, tasks, subspaces, turn, name, device):
+    losses = [torch.rand(tasks, subspaces, device=device, requires_grad=True) for _ in range(2)]
+    upstream = torch.rand(tasks, device=device)
+
+    def step(weighting=WEIGHTINGS[name]):
+        return torch.autograd.grad(weighting(*losses, TEMPERATURE), losses, upstream)
+
+    def copy_both():
+        return [own.detach().clone() for own in losses]
+
+    first = seconds(completed(step, device))
+    torch.testing.assert_close(step(), step(plain_weighting))
+    floor = min(seconds(completed(copy_both, device)) for _ in range(50))
+    group = f"weighting {tasks} x {subspaces}"
+    record(benchmark, group, name, step, device, first=first, floor=floor, budget=0.1)

@@ -30,7 +30,7 @@ add_operator_library(_cpu csrc/cpu/library.cpp)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
+  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/image_kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE METAOPT_INSTRUCTION_SET=k${name})
   target_compile_options(kernels_${name} PRIVATE
     -Wall -Wextra -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast ${ARGN})

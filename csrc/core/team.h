@@ -11,6 +11,10 @@
 //   transform(n, f, p...)    f(p[i]...) on values widened to their compute type; what f assigns is
 //                            stored through the pointers that are not const
 //   map_packs(n, f, p...)    the same on SIMD packs, for whole padded matrices in the workspace
+//   for_each_pack<T>(rows, cols, f)
+//                            f(row, columns) for runs of columns as wide as a pack, in any order.
+//                            columns.load(p) and columns.store(p, pack) reach that part of the row
+//                            that starts at p, which needs neither alignment nor padding
 //   dot(n, a, b)             the inner product of two runs of a workspace matrix, like sum
 //   for_each_row(n, f)       f(i, lanes) for i in [0, n), in any order. `lanes` is the part of the
 //                            team that took i (a warp), and has its own once, dot and map_packs

@@ -34,23 +34,33 @@ class Device {
     const int64_t workers = smaller(teams, concurrency());
     if (workers == 0) return;
     const auto run = runner<Kernel>();
-    // Small workspaces live on each worker's stack, and so stay in its own cache between calls.
+    // Workspaces stay with each worker, and so in its own cache between calls, unless they are
+    // huge.
     std::optional<torch::stable::Tensor> heap;
     const int64_t stride = round_up<int64_t>(workspace_bytes, kCacheLine);
-    if (stride > kStackBytes) {
+    if (stride > kKeptBytes) {
       heap = ops::allocate(resident_, {workers * stride}, torch::headeronly::ScalarType::Byte);
     }
     char* const spilled = heap ? static_cast<char*>(heap->mutable_data_ptr()) : nullptr;
     const auto work = [&](int64_t first, int64_t last) {
-      alignas(kCacheLine) char stack[kStackBytes];
       run(kernel, first * teams / workers, last * teams / workers,
-          spilled ? spilled + first * stride : stack);
+          spilled ? spilled + first * stride : kept_workspace(stride));
     };
     workers == 1 ? work(0, 1) : torch::stable::parallel_for(0, workers, 1, work);
   }
 
  private:
-  static constexpr int kCacheLine = 64, kStackBytes = 64 << 10;
+  static constexpr int kCacheLine = 64, kKeptBytes = 16 << 20;
+
+  static void* kept_workspace(int64_t bytes) {
+    struct alignas(kCacheLine) Line {
+      char bytes[kCacheLine];
+    };
+    thread_local std::vector<Line> lines;
+    if (static_cast<int64_t>(lines.size()) * kCacheLine < bytes)
+      lines = std::vector<Line>(bytes / kCacheLine);
+    return lines.data();
+  }
 
   template <class Kernel>
   static auto runner() {

@@ -9,6 +9,7 @@
 #include "cpu/instruction_set.h"
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 #define METAOPT_TARGET avx512
 #elif defined(__AVX2__)
 #define METAOPT_TARGET avx2
@@ -55,6 +56,31 @@ template <class T>
 METAOPT_INLINE void store(T* destination, Pack<T> pack) {
   std::memcpy(destination, &pack, sizeof pack);
 }
+
+// The first `count` lanes, touching no memory beyond them. The other lanes load as zero.
+#if defined(__AVX512F__)
+template <class T>
+METAOPT_INLINE Pack<T> load_part(const T* source, int count) {
+  return (Pack<T>)_mm512_maskz_loadu_ps((1u << count * sizeof(T) / 4) - 1, source);
+}
+
+template <class T>
+METAOPT_INLINE void store_part(T* destination, int count, Pack<T> pack) {
+  _mm512_mask_storeu_ps(destination, (1u << count * sizeof(T) / 4) - 1, (__m512)pack);
+}
+#else
+template <class T>
+[[gnu::noinline]] Pack<T> load_part(const T* source, int count) {
+  Pack<T> pack{};
+  std::memcpy(&pack, source, count * sizeof(T));
+  return pack;
+}
+
+template <class T>
+[[gnu::noinline]] void store_part(T* destination, int count, Pack<T> pack) {
+  std::memcpy(destination, &pack, count * sizeof(T));
+}
+#endif
 
 // Calls f(integral_constant<0>), ..., f(integral_constant<N - 1>), so that arrays indexed by the
 // argument stay in registers.

@@ -13,6 +13,23 @@
 namespace metaopt::cpu {
 inline namespace METAOPT_TARGET {
 
+// Up to a pack's worth of consecutive columns.
+template <class T>
+struct Columns {
+  int first, count;
+
+  // The whole pack, for a row that is padded.
+  Columns padded() const { return {first, kLanes<T>}; }
+  Pack<T> load(const T* row) const {
+    return __builtin_expect(count == kLanes<T>, 1) ? cpu::load(row + first)
+                                                   : load_part(row + first, count);
+  }
+  void store(T* row, Pack<T> pack) const {
+    __builtin_expect(count == kLanes<T>, 1) ? cpu::store(row + first, pack)
+                                            : store_part(row + first, count, pack);
+  }
+};
+
 struct Team {
   template <class T>
   using Pack = cpu::Pack<T>;
@@ -61,6 +78,15 @@ struct Team {
         f(packs...);
         (store_pack_if_mutable(operands + i, packs), ...);
       }(load(operands + i)...);
+    }
+  }
+
+  template <class T, class F>
+  void for_each_pack(int rows, int cols, const F& f) const {
+    for (int row = 0; row < rows; ++row) {
+      for (int col = 0; col < cols; col += kLanes<T>) {
+        f(row, Columns<T>{col, smaller(kLanes<T>, cols - col)});
+      }
     }
   }
 

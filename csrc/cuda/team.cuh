@@ -42,6 +42,16 @@ struct Warp {
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
 };
 
+// A pack is one value here, so a run of columns is one column.
+template <class T>
+struct Columns {
+  int first;
+
+  __device__ Columns padded() const { return *this; }
+  __device__ T load(const T* row) const { return row[first]; }
+  __device__ void store(T* row, T value) const { row[first] = value; }
+};
+
 struct Team {
   template <class T>
   using Pack = T;
@@ -87,6 +97,11 @@ struct Team {
   __device__ void map_packs(int n, const F& f, T*... operands) const {
     transform_packets<1>(n, f, operands...);
     __syncthreads();
+  }
+
+  template <class T, class F>
+  __device__ void for_each_pack(int rows, int cols, const F& f) const {
+    for_each(rows, cols, [&](int row, int col) { f(row, Columns<T>{col}); });
   }
 
   template <class T>

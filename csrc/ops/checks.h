@@ -60,17 +60,23 @@ Enum read_code(int64_t code, const char* name) {
   return static_cast<Enum>(code);
 }
 
+// T is const unless the tensor is to be written.
+template <class T>
+T* data_of(const Tensor& tensor) {
+  if constexpr (std::is_const_v<T>) {
+    return static_cast<T*>(tensor.const_data_ptr());
+  } else {
+    return static_cast<T*>(tensor.mutable_data_ptr());
+  }
+}
+
 // The address of a tensor of one element.
 template <class T>
 T* scalar_pointer(const Tensor& tensor, const Tensor& reference, const char* name) {
   check_device(tensor, reference, name);
   check_dtype(tensor, torch::headeronly::CppTypeToScalarType<std::remove_const_t<T>>::value, name);
   STD_TORCH_CHECK(tensor.numel() == 1, name, " must have one element");
-  if constexpr (std::is_const_v<T>) {
-    return static_cast<T*>(tensor.const_data_ptr());
-  } else {
-    return static_cast<T*>(tensor.mutable_data_ptr());
-  }
+  return data_of<T>(tensor);
 }
 
 }  // namespace metaopt::ops

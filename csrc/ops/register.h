@@ -8,6 +8,7 @@
 #include "ops/mlp_subspaces.h"
 #include "ops/multi_tensor.h"
 #include "ops/subspace_weighting.h"
+#include "ops/norm_block.h"
 #include "ops/weighting.h"
 
 namespace metaopt::ops {
@@ -30,6 +31,9 @@ void define_operators(Library& library) {
   library.def(kMlpSubspaces);
   library.def(kSubspaceWeighting);
   library.def(kSubspaceWeightingBackward);
+  library.def(kNormBlock);
+  library.def(kNormBlockBackward);
+  library.def(kNormBlockDoubleBackward);
 }
 
 template <class Device, class Library>
@@ -50,6 +54,9 @@ void implement_operators(Library& library) {
   library.impl("mlp_subspaces", TORCH_BOX(&mlp_subspaces<Device>));
   library.impl("subspace_weighting", TORCH_BOX(&subspace_weighting<Device>));
   library.impl("subspace_weighting_backward", TORCH_BOX(&subspace_weighting_backward<Device>));
+  library.impl("norm_block_", TORCH_BOX(&norm_block_<Device>));
+  library.impl("norm_block_backward_", TORCH_BOX(&norm_block_backward_<Device>));
+  library.impl("norm_block_double_backward_", TORCH_BOX(&norm_block_double_backward_<Device>));
 }
 
 }  // namespace metaopt::ops

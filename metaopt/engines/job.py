@@ -92,6 +92,9 @@ class Chunk(NamedTuple):
     def places(self) -> Tensor:
         return torch.arange(len(self.tasks)) if self.positions is None else self.positions
 
+    def after(self, done: int) -> "Chunk":
+        return Chunk(self.tasks[done:], self.places()[done:], self.batch_tasks) if done else self
+
     def split(self, size: int) -> Iterable["Chunk"]:
         places = self.places()
         for index, tasks in enumerate(self.tasks.split(size)):

@@ -65,9 +65,11 @@ class SinglePasses(Passes):
         return [s for s in self._slots if not s.is_rebuilt(self._copies[s.buffer], s.buffer.shape)]
 
 
-def outcomes(job: Job, method: Method, chunk: Chunk) -> Iterator[tuple[Chunk, Outcome]]:
+def outcomes(
+    job: Job, method: Method, chunk: Chunk, kind: type[SinglePasses]
+) -> Iterator[tuple[Chunk, Outcome]]:
     def run(single: Chunk, point: int) -> Outcome:
-        passes = SinglePasses(job, single, point)
+        passes = kind(job, single, point)
         return passes.outcome(*method(Runs(passes)))
 
     for single in chunk.split(1):
@@ -80,7 +82,9 @@ def outcomes(job: Job, method: Method, chunk: Chunk) -> Iterator[tuple[Chunk, Ou
         yield single, outcome
 
 
-def results(job: Job, read: Callable[[Runs], Tree], chunk: Chunk) -> Iterator[tuple[Chunk, Tree]]:
+def results(
+    job: Job, read: Callable[[Runs], Tree], chunk: Chunk, kind: type[SinglePasses]
+) -> Iterator[tuple[Chunk, Tree]]:
     """What `read` finds for each task, with the task as its first dimension."""
     for single in chunk.split(1):
-        yield single, index_tensors(read(Runs(SinglePasses(job, single))), None)
+        yield single, index_tensors(read(Runs(kind(job, single))), None)

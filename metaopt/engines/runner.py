@@ -8,7 +8,7 @@ import torch
 
 from metaopt._trees import Tree, Unstacked, index_tensors, join_trees, signature, tensors_in
 from metaopt.data.tasks import Tasks
-from metaopt.engines import batched, costs, fused, loop
+from metaopt.engines import batched, convolutional, costs, fused, loop
 from metaopt.engines.environment import chunks, environment
 from metaopt.engines.features import HeadSplit
 from metaopt.engines.goals import Aim, aim_of
@@ -19,7 +19,7 @@ from metaopt.engines.safeguard import adapt_safely
 from metaopt.engines.subspaces import Contest, weights_at
 from metaopt.ops.mlp import FusedMlp, Goal
 
-EngineName = Literal["auto", "fused", "batched", "loop"]
+EngineName = Literal["auto", "fused", "batched", "convolutional", "loop"]
 _Result = TypeVar("_Result")
 _MOST_FOOTPRINTS = 256
 
@@ -165,11 +165,11 @@ class Runner:
         chunk: Chunk,
         engine: EngineName,
         together: Callable[[Chunk], _Result],
-        alone: Callable[[Chunk], Iterator[tuple[Chunk, _Result]]],
+        alone: Callable[[Chunk, type[loop.SinglePasses]], Iterator[tuple[Chunk, _Result]]],
     ) -> Iterator[tuple[Chunk, _Result]]:
         """Batched for as long as that works, then task by task."""
         done = 0
-        if engine != "loop":
+        if engine not in ("convolutional", "loop"):
             try:
                 for part in chunk.split(self._batch_size(job, chunk, engine == "batched")):
                     yield part, together(part)
@@ -178,7 +178,20 @@ class Runner:
                 return
             except Unsupported as refusal:
                 self._decline("batched", refusal, is_required=engine == "batched")
-        yield from alone(Chunk(chunk.tasks[done:], chunk.places()[done:], chunk.batch_tasks))
+        if engine != "loop":
+            try:
+                _check_no_obstacle(job)
+                convolutional.check_applies(job)
+                for part in chunk.after(done).split(1):
+                    with convolutional.attempt(job, part):
+                        (result,) = alone(part, convolutional.ConvolutionalPasses)
+                    yield result
+                    done += 1
+                self._verdicts["convolutional"] = None
+                return
+            except Unsupported as refusal:
+                self._decline("convolutional", refusal, is_required=engine == "convolutional")
+        yield from alone(chunk.after(done), loop.SinglePasses)
 
     def _batch_size(self, job: Job, chunk: Chunk, is_required: bool) -> int:
         _check_no_obstacle(job)

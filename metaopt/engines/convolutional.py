@@ -1,0 +1,168 @@
+"""One task at a time, with the model's convolutions and batch-norm blocks on faster operators."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from metaopt._trees import Tree
+from metaopt.engines.checkpointing import may_run_again
+from metaopt.engines.deferred_norm import Deferred, NormCall, computed, pair
+from metaopt.engines.job import Chunk, Job, Unsupported
+from metaopt.engines.loop import SinglePasses
+from metaopt.engines.passes import Buffers
+from metaopt.engines.purity import expecting_purity
+from metaopt.ops.convolution import Geometry, convolution
+from metaopt.ops.library import has_kernels
+from metaopt.ops.norm_block import Block, Running
+
+_DTYPES = (torch.float32, torch.float64)
+
+
+class ConvolutionalPasses(SinglePasses):
+    def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
+        def run(*data: Tree) -> Tree:
+            with _FasterBlocks() as mode:
+                result = function(*data)
+            result = computed(result)
+            mode.finish()
+            return result
+
+        return super()._call(run, *data)
+
+
+def check_applies(job: Job) -> None:
+    survey = job.survey
+    if not any(param.dim() == 4 and param.dtype in _DTYPES for param in survey.params):
+        raise Unsupported("the model has no 2-D convolution in float32 or float64")
+    if not has_kernels(survey.params):
+        raise Unsupported("no kernels were built for these tensors")
+    if torch.is_autocast_enabled(survey.params[0].device.type):
+        raise Unsupported("autocast is on")
+
+
+@contextmanager
+def attempt(job: Job, chunk: Chunk) -> Iterator[None]:
+    """Any failure becomes `Unsupported`. If the fault is the user's, the loop engine shows it."""
+    try:
+        with expecting_purity(job.survey, chunk.tasks.device):
+            yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"with fused blocks it raises {error!r}") from error
+
+
+class _FasterBlocks(TorchFunctionMode):
+    """Activations become channels-last, which only code that reads their strides can tell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_norm: NormCall | None = None
+        self._copied: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        # A block that runs again during backward would do so without this mode.
+        if func in _HANDLERS and not may_run_again():
+            result = _HANDLERS[func](self, *args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+    def finish(self) -> None:
+        self._advance_last_norm()
+        if any(tensor._version != version for tensor, version in self._copied):
+            raise Unsupported("a view of an activation is changed in place")
+
+    def convolve(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        x = computed(input)
+        if padding == "same" and weight.shape[2:] == (3, 3) and pair(stride) == (1, 1):
+            padding = dilation
+        if isinstance(padding, str) or not _are_plain(x, weight, bias):
+            return None
+        return convolution(
+            x, weight, bias, Geometry(pair(stride), pair(padding), pair(dilation), groups)
+        )
+
+    def normalise(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        self._advance_last_norm()
+        z, statistics = computed(input), (running_mean, running_var)
+        if not _are_plain(z, weight, bias, *statistics) or eps <= 0:
+            return None
+        if any(own is not None and own.requires_grad for own in statistics):
+            return None
+        weight = z.new_ones(z.shape[1]) if weight is None else weight
+        bias = z.new_zeros(z.shape[1]) if bias is None else bias
+        self._last_norm = NormCall(z, weight, bias, Running(*statistics, momentum, eps))
+        return Deferred.of(self._last_norm, Block(window=1, slope=1.0, uses_batch=training))
+
+    def view(self, input: Tensor, *shape: Any, **options: Any) -> Tensor | None:
+        """A view that the model's own layout would allow becomes a copy."""
+        x = computed(input)
+        if x.dim() != 4 or options:
+            return None
+        try:
+            view: Tensor = x.view(*shape)
+        except RuntimeError:
+            view = x.contiguous().view(*shape)
+            self._copied += (x, x._version), (view, view._version)
+        return view
+
+    def refuse(self, *_: Any, **__: Any) -> None:
+        raise Unsupported("the model or loss calls as_strided")
+
+    def _advance_last_norm(self) -> None:
+        """Running statistics must advance in order, and even if nothing uses the result."""
+        if self._last_norm is not None and self._last_norm.latest is not None:
+            self._last_norm.latest.compute()
+
+
+def _are_plain(images: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are a batch of images and its operands, of one dtype that has kernels."""
+    if images.dim() != 4 or images.dtype not in _DTYPES or not images.numel():
+        return False
+    for tensor in (images, *others):
+        if tensor is not None and (
+            type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype is not images.dtype
+        ):
+            return False
+    return not torch.is_autocast_enabled("cpu" if images.is_cpu else "cuda")
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    F.conv2d: _FasterBlocks.convolve,
+    F.batch_norm: _FasterBlocks.normalise,
+    Tensor.view: _FasterBlocks.view,
+    Tensor.as_strided: _FasterBlocks.refuse,
+    torch.as_strided: _FasterBlocks.refuse,
+}

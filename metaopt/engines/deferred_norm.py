@@ -70,7 +70,7 @@ class Deferred(Tensor):
         return self.value
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: Sequence[type],

@@ -57,10 +57,10 @@ class Contest:
         self._outer, self._subspaces = runs, job.subspaces
         count = job.subspaces.count
         inner: Passes
-        if runs.shape:
-            inner = BatchedPasses(model_job(job, count), passes.chunk)
+        if isinstance(passes, SinglePasses):
+            inner = type(passes)(model_job(job), passes.chunk, passes.points[0])
         else:
-            inner = SinglePasses(model_job(job), passes.chunk, passes.points[0])
+            inner = BatchedPasses(model_job(job, count), passes.chunk)
         self._runs = Runs(inner)
         self._shape = len(runs.tasks), len(passes.points), count
         dtype = working_dtype(*(job.survey.params[index] for index in job.subspaces.bases))

@@ -20,9 +20,9 @@ FOUND_WITHIN_DEGREES = 15
 
 # Each method's settings, and the rate of Adam that did best on validation tasks.
 METHODS = {
-    "maml": (None, 0.02),
-    "musml": ({}, 0.0125),
-    "musml-safeguarded": ({"safeguard_training": True}, 0.025),
+    "maml": (None, 0.05),
+    "musml-as-printed": ({"safeguard_training": False}, 0.0125),
+    "musml": ({}, 0.025),
 }
 
 

@@ -36,8 +36,9 @@ class MUSML(Learner):
 
         sum_k softmax(-o / temperature)_k * l_k
 
-    A subspace whose inner loop overflows on a task gets no weight and no gradient from it. At test,
-    the subspace with the lowest o_k predicts, and `safeguard` is on by default.
+    At test, the subspace with the lowest o_k predicts. Beyond the paper, a step that would raise
+    the support loss is dropped and halves that run's rate, and a subspace whose losses overflow on
+    a task gets no weight and no gradient from it.
 
     The bases start around the model's weights, and replace them from then on. Build the optimizer
     on `learner.parameters()`, and save the learner's `state_dict`, not the model's.
@@ -52,7 +53,8 @@ class MUSML(Learner):
         first_order: Whether the meta-gradient treats the gradients by v as constants.
         preconditioner: "meta-sgd" learns a rate for each entry of v in each subspace, and
             "meta-curvature" a matrix for each subspace. Both multiply `inner_lr`.
-        safeguard_training: Whether training too drops the steps that raise the support loss.
+        safeguard_training: Whether training drops such steps too. They become common as the
+            bases grow, and their gradients can undo all that was learned.
         spread: How far apart the subspaces start, relative to the size of the weights.
 
     Attributes:
@@ -88,7 +90,7 @@ class MUSML(Learner):
         anneal_steps: int | None = None,
         first_order: bool = False,
         preconditioner: PreconditionerChoice | None = None,
-        safeguard_training: bool = False,
+        safeguard_training: bool = True,
         spread: float = 1.0,
         **options: "Unpack[Options]",
     ) -> None:

@@ -24,7 +24,8 @@ from tests.learners.musml_oracle import Transcription
 
 RATE, TOLERANCE = 0.05, 1e-10
 VARIANTS = {
-    "as printed": {},
+    "defaults": {},
+    "as printed": {"safeguard_training": False, "inner_lr": 0.7, "temperature": 30.0},
     "lines": {"subspaces": 2, "dim": 1},
     "one subspace": {"subspaces": 1, "dim": 3},
     "no steps": {"inner_steps": 0},
@@ -37,12 +38,8 @@ VARIANTS = {
     "body": {"inner_lr": {"0": RATE}},
     "biases": {"inner_lr": {"*.bias": RATE}, "first_order": True},
     "mini-batches": {"inner_batch_size": 4, "inner_lr": {"2.weight": RATE}},
-    "safeguard": {"safeguard_training": True, "inner_lr": 3.0},
-    "safeguard on mini-batches": {
-        "safeguard_training": True,
-        "inner_lr": 3.0,
-        "inner_batch_size": 2,
-    },
+    "safeguard": {"inner_lr": 3.0},
+    "safeguard on mini-batches": {"inner_lr": 3.0, "inner_batch_size": 2},
 }
 
 
@@ -146,6 +143,23 @@ def test_the_kernel_matches_the_loop_on_random_networks(seed, kernel_device):
     assert_equal(learner.predict(tasks), twin.predict(tasks), 1e-7)
 
 
+def test_subspaces_share_out_a_mixture_of_task_families():
+    def draw(count):
+        x, scale = torch.rand(count, 15, 1) * 10 - 5, torch.rand(count, 1, 1) + 1
+        is_wave = torch.arange(count) % 2 == 0
+        y = scale * torch.where(is_wave.view(-1, 1, 1), 2 * x.sin(), x.abs() - 2)
+        return metaopt.Tasks(x[:, :5], y[:, :5], x[:, 5:], y[:, 5:])
+
+    model, steps = metaopt.models.mlp([1, 32, 32, 1]), 600
+    learner = metaopt.MUSML(model, F.mse_loss, subspaces=2, anneal_steps=steps)
+    optimizer = torch.optim.Adam(learner.parameters(), 0.01)
+    for _ in range(steps):
+        optimizer.step(learner.closure(draw(8)))
+    chosen = learner.assign(draw(200))
+    assert (chosen[::2] != chosen[1::2]).float().mean() > 0.9
+    assert learner.usage.min() > 0.4
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_label_out_of_range_raises(engine):
     learner, tasks = build(engine, loss_fn=F.cross_entropy), random_tasks()
@@ -218,10 +232,12 @@ def test_storm_evaluates_both_points(engine, device):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("safeguard", [False, True])
 @pytest.mark.parametrize("size", [1e30, 1e200, torch.nan])
-def test_a_subspace_that_diverges_gets_no_weight_and_no_gradient(size, engine, device):
+def test_a_subspace_that_diverges_gets_no_weight_and_no_gradient(size, safeguard, engine, device):
     model = metaopt.models.mlp([3, 7, 2]).to(device, torch.float64)
     learner = build(engine, device, model, inner_lr={"2": RATE}, preconditioner="meta-sgd")
+    learner.safeguard_training = safeguard
     tasks, twin = random_tasks(device, count=2), copy.deepcopy(learner)
     for basis in learner.bases.values():
         basis.data[1] *= size
@@ -246,7 +262,7 @@ def test_a_task_on_which_all_diverge_shows_in_the_loss_and_spares_the_gradient(e
 @pytest.mark.parametrize("engine", ENGINES)
 def test_usage_follows_the_choices_of_training_calls(engine, device):
     learner, batches = build(engine, device), [random_tasks(device, count=5) for _ in range(3)]
-    choices = torch.cat([learner.assign(tasks, safeguard=False) for tasks in batches])
+    choices = torch.cat([learner.assign(tasks) for tasks in batches])
     for tasks in batches:
         learner.closure(tasks)()
     with nothing_changes(learner):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from metaopt._trees import Tree, index_tensors, map_tensors, replace_tensors, tensors_in
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
-from metaopt.engines.passes import Buffers, Passes
+from metaopt.engines.passes import Buffers, Passes, reaches
 from metaopt.engines.purity import expecting_purity
 from metaopt.engines.runs import Method, Runs
 from metaopt.engines.vmap_repairs import VmapRepairs
@@ -28,6 +28,7 @@ class BatchedPasses(Passes):
             else:
                 self._values[param] = self.at_point(values)
         self._params = [job.survey.params[index] for index in self.trained]
+        self._trained_params = self._params
         self._starts = self._values.copy()
         self._places = [
             (module._parameters, name, param)
@@ -52,7 +53,7 @@ class BatchedPasses(Passes):
 
     @contextmanager
     def _holding(self, weights: Weights) -> Iterator[Weights]:
-        leaves = [weight.detach().requires_grad_() for weight in weights]
+        leaves = self._leaves(weights)
         self._values.update(zip(self._params, leaves, strict=True))
         for buffer in (slot.buffer for slot in self._slots):
             # Counters stay unbatched, because layers read them as Python numbers.
@@ -62,6 +63,9 @@ class BatchedPasses(Passes):
             else:
                 self._shared[buffer] = buffer.clone()
         yield leaves
+
+    def _leaves(self, weights: Weights) -> Weights:
+        return [weight.detach().requires_grad_() for weight in weights]
 
     def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
         keys = list(self._values)
@@ -85,18 +89,19 @@ class BatchedPasses(Passes):
         advanced = {slot.buffer: value for slot, value in zip(self._slots, buffers, strict=True)}
         return replace_tensors(structure[0], results), advanced
 
-    def _check_graph(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
-        # A parameter that the model also keeps in a list or a closure has escaped substitution.
-        if not self._used and self._params:
-            found = torch.autograd.grad(
-                outputs, self._params, upstream, allow_unused=True, retain_graph=True
-            )
-            if any(gradient is not None for gradient in found):
-                raise Unsupported("the model or loss reaches a parameter outside its module")
+    def check_nothing_escapes(self, output: Tensor) -> None:
+        """A parameter that the model also keeps in a list or a closure escapes substitution."""
+        if reaches(output, self._trained_params):
+            raise Unsupported("the model or loss reaches a parameter outside its module")
+
+    def _check_graph(self, outputs: Sequence[Tensor]) -> None:
+        if not self._used:
+            for output in outputs:
+                self.check_nothing_escapes(output)
 
 
 @contextmanager
-def _attempt(job: Job, chunk: Chunk) -> Iterator[None]:
+def attempt(job: Job, chunk: Chunk) -> Iterator[None]:
     """Any failure becomes `Unsupported`. If the fault is the user's, the loop engine shows it."""
     # vmap's own fallback is a slow loop that warns at every call.
     had_fallback = torch._C._functorch._is_vmap_fallback_enabled()  # type: ignore[attr-defined]
@@ -114,12 +119,12 @@ def _attempt(job: Job, chunk: Chunk) -> Iterator[None]:
 
 
 def outcome(job: Job, method: Method, chunk: Chunk) -> Outcome:
-    with _attempt(job, chunk):
+    with attempt(job, chunk):
         passes = BatchedPasses(job, chunk)
         return passes.outcome(*method(Runs(passes)))
 
 
 def result(job: Job, read: Callable[[Runs], Tree], chunk: Chunk) -> Tree:
     """What `read` finds for each task, with the task as its first dimension."""
-    with _attempt(job, chunk):
+    with attempt(job, chunk):
         return index_tensors(read(Runs(BatchedPasses(job, chunk))), (slice(None), 0))

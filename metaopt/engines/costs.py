@@ -3,12 +3,14 @@
 These rules read only sizes and the thread count, never a clock, so the choice is repeatable.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from metaopt._trees import tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Chunk, Job, Unsupported
 from metaopt.engines.loop import SinglePasses
@@ -22,6 +24,7 @@ _MOST_TASKS = 100
 _CHUNK_BYTES = {"cpu": 64 << 20}
 _ACCELERATOR_CHUNK_BYTES = 1 << 30
 _CPU_BATCHING_BYTES = 4 << 20
+_LEAST_FACTORED = 1 << 14
 _SHARED_MEMORY_BYTES = 200 << 10
 _ONE_THREAD_MULTIPLICATIONS = 1 << 24
 
@@ -72,6 +75,30 @@ def check_batching_pays(job: Job, chunk: Chunk) -> None:
     is_convolutional = any(isinstance(m, nn.modules.conv._ConvNd) for m in job.survey.modules)
     if chunk.tasks.device.type == "cpu" and is_convolutional:
         raise Unsupported("on a CPU, batched convolutions are slower than a loop")
+
+
+def is_wide(weight: Tensor, rows: int) -> bool:
+    """Whether factors with so many rows are much smaller than a task's own copy of the weight."""
+    return weight.numel() >= max(_LEAST_FACTORED, 2 * rows * sum(weight.shape))
+
+
+def check_factoring_pays(job: Job, chunk: Chunk, factored: Collection[int] | None = None) -> None:
+    """Before `factored` is known, it is every matrix that could be."""
+    params = job.survey.params
+    moving = [index for index, rate in enumerate(job.rates) if rate]
+    if factored is None:
+        rows = job.steps * (job.batch_size or tensors_in(chunk.tasks.support_x)[0].shape[1])
+        factored = [i for i in moving if params[i].dim() == 2 and is_wide(params[i], rows)]
+    if 4 * sum(params[i].numel() for i in factored) < 3 * sum(params[i].numel() for i in moving):
+        raise Unsupported("too few weights are in layers that are wide for so many rows and steps")
+
+
+def factored(job: Job, footprint: Footprint, indices: Collection[int]) -> Footprint:
+    """The factors, and an unrolled graph, are a few times each step's activations."""
+    dense = [job.survey.params[i] for i, rate in enumerate(job.rates) if rate and i not in indices]
+    return Footprint(
+        job.steps * sum(p.nbytes for p in dense), 2 * job.steps * footprint.activations
+    )
 
 
 def check_footprint_pays(chunk: Chunk, footprint: Footprint) -> None:

@@ -12,10 +12,11 @@ from metaopt._trees import Tree, Unstacked, map_tensors, replace_tensors, tensor
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import in_mode
 from metaopt.engines.forward import Forward
+from metaopt.engines.heads import Tail
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
 from metaopt.engines.loop import SinglePasses
-from metaopt.engines.passes import Held, Passes
-from metaopt.engines.randomness import rehearsal
+from metaopt.engines.passes import Held, Passes, reaches
+from metaopt.engines.randomness import RandomState, rehearsal
 from metaopt.engines.runs import Runs
 from metaopt.engines.survey import Survey
 
@@ -42,12 +43,15 @@ def _watching(head: nn.Module) -> Iterator[list[_Call]]:
     def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if not isinstance(output, Tensor):
             raise Unsupported("the head does not return a single tensor")
-        calls.append(_Call(features[-1], output))
+        if len(features) != 1:
+            raise Unsupported("a forward pass does not call the head exactly once")
+        calls.append(_Call(features.pop(), output))
         versions.append((output, output._version))
 
+    first, last = (head[0], head[-1]) if isinstance(head, Tail) else (head, head)
     with (
-        head.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
-        head.register_forward_hook(after),
+        first.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+        last.register_forward_hook(after),
     ):
         yield calls
     if any(tensor._version != version for tensor, version in versions):
@@ -80,13 +84,16 @@ class _Packaged(nn.Module):
 class HeadSplit:
     """A job's model as a body, whose features are computed once, and a head with jobs of its own.
 
+    Args:
+        reads_queries: Whether the queries' features are needed.
+
     Raises:
         Unsupported: If a pass over the first task shows that the model cannot be split so.
     """
 
-    def __init__(self, job: Job, chunk: Chunk) -> None:
-        assert job.head is not None
-        self._job, self._head, self._forward = job, job.head, Forward(job)
+    def __init__(self, job: Job, head: nn.Module, chunk: Chunk, reads_queries: bool) -> None:
+        self._job, self._head, self._forward = job, head, Forward(job)
+        self._reads_queries = reads_queries
         self._indices = {id(param): index for index, param in enumerate(job.survey.params)}
         self._survey = self._probe(SinglePasses(job, next(iter(chunk.split(1)))))
         self._own = [self._indices[id(param)] for param in self._survey.params]
@@ -153,7 +160,8 @@ class HeadSplit:
                     features.append(_features(calls, query_x, outputs))
             return features
 
-        features: list[Tensor] = passes.call(compute, held.support_x, held.query_x)
+        query_x = held.query_x if self._reads_queries else None
+        features: list[Tensor] = passes.call(compute, held.support_x, query_x)
         return features
 
     def _head_job(self, passes: Passes, features: list[Tensor], column: int) -> tuple[Job, Tasks]:
@@ -162,7 +170,8 @@ class HeadSplit:
             passes.by_task_and_point(own)[:, column].detach().requires_grad_(own.requires_grad)
             for own in features
         ] + [None]
-        tasks = Tasks(support, chunk.tasks.support_y, query, chunk.tasks.query_y)
+        query_y = None if query is None else chunk.tasks.query_y
+        tasks = Tasks(support, chunk.tasks.support_y, query, query_y)
         point = job.points[passes.points[column]]
         head_job = replace(
             job,
@@ -183,29 +192,26 @@ class HeadSplit:
         if any(isinstance(module, torch.jit.ScriptModule) for module in survey.modules):
             raise Unsupported("TorchScript hides the head's calls")
         returned: list[Tree] = []
-        with rehearsal(passes.chunk.tasks.device), self._holding(Runs(passes)) as held:
+        device = passes.chunk.tasks.device
+        with rehearsal(device), self._holding(Runs(passes)) as held:
+            random_state = RandomState(device)
             with (
                 _watching(self._head) as calls,
                 survey.model.register_forward_hook(lambda *call: returned.append(call[-1])),
             ):
                 loss = self._forward.support_loss(held.support_x, held.support_y)
             features = _features(calls, held.support_x, returned[0])
+            # ANIL is defined by features that are computed once. Others only gain speed from them.
+            if self._job.head is None and random_state.has_drawn():
+                raise Unsupported("a pass draws random numbers")
 
             head = self._head
             if not isinstance(returned[0], Tensor):
                 head = _Packaged(head, map_tensors(Tensor.detach, returned[0]))
             tail = Survey(head, survey.loss_fn, survey.readout)
             own = set(map(id, tail.params))
-            if _reaches(features, [leaf for leaf in held.leaves if id(leaf) in own]):
+            if reaches(features, [leaf for leaf in held.leaves if id(leaf) in own]):
                 raise Unsupported("the features depend on the head's parameters")
-            if _reaches(loss, [leaf for leaf in held.leaves if id(leaf) not in own]):
+            if reaches(loss, [leaf for leaf in held.leaves if id(leaf) not in own]):
                 raise Unsupported("the loss depends on the body other than through the head")
         return tail
-
-
-def _reaches(output: Tensor, leaves: Weights) -> bool:
-    """Autograd computes nothing if the answer is no."""
-    if not (output.requires_grad and leaves):
-        return False
-    found = torch.autograd.grad(output.sum(), leaves, allow_unused=True, retain_graph=True)
-    return any(gradient is not None for gradient in found)

@@ -58,7 +58,7 @@ class SinglePasses(Passes):
         values = {slot.buffer: slot.read() for slot in self._kept_slots()}
         return result, {buffer: value for buffer, value in values.items() if value is not None}
 
-    def _check_graph(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+    def _check_graph(self, outputs: Sequence[Tensor]) -> None:
         """The leaves are the parameters themselves, so none can be missed."""
 
     def _kept_slots(self) -> list[BufferSlot]:

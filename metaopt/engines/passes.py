@@ -109,7 +109,7 @@ class Passes(ABC):
         if not (pairs and leaves):
             return [torch.zeros_like(leaf) for leaf in leaves]
         outputs, upstream = zip(*pairs, strict=True)
-        self._check_graph(outputs, upstream)
+        self._check_graph(outputs)
         found = torch.autograd.grad(
             outputs, leaves, upstream, retain_graph or create_graph, create_graph, allow_unused=True
         )
@@ -169,5 +169,13 @@ class Passes(ABC):
         """`function` on each run's `data`, and the buffers as that pass left them."""
 
     @abstractmethod
-    def _check_graph(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+    def _check_graph(self, outputs: Sequence[Tensor]) -> None:
         """Raises `Unsupported` if the leaves do not account for the whole gradient."""
+
+
+def reaches(output: Tensor, leaves: Weights) -> bool:
+    """Whether a gradient would reach any of the leaves. Autograd computes nothing if not."""
+    if not (output.requires_grad and leaves):
+        return False
+    found = torch.autograd.grad(output.sum(), leaves, allow_unused=True, retain_graph=True)
+    return any(gradient is not None for gradient in found)

@@ -30,6 +30,11 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)  # noqa: NPY002
 
+    def has_drawn(self) -> bool:
+        now = RandomState(self._device)
+        pairs = (now._torch, self._torch), (now._accelerator, self._accelerator)
+        return self.has_host_drawn() or not all(a is b or torch.equal(a, b) for a, b in pairs)  # type: ignore[arg-type]
+
     def has_host_drawn(self) -> bool:
         """Whether Python's or NumPy's generator has moved. vmap cannot vary their draws."""
         now = np.random.get_state()  # noqa: NPY002

@@ -2,26 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Literal, TypeVar, get_args
+from typing import Literal, get_args
 
 import torch
 
-from metaopt._trees import Tree, Unstacked, index_tensors, join_trees, signature, tensors_in
+from metaopt._trees import Tree, Unstacked, index_tensors, join_trees, tensors_in
 from metaopt.data.tasks import Tasks
-from metaopt.engines import batched, convolutional, costs, fused, loop
+from metaopt.engines import costs, fused
 from metaopt.engines.environment import chunks, environment
 from metaopt.engines.features import HeadSplit
+from metaopt.engines.general import GeneralEngines, Work
 from metaopt.engines.goals import Aim, aim_of
+from metaopt.engines.heads import find_head
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights, combine
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Method, Runs
 from metaopt.engines.safeguard import adapt_safely
 from metaopt.engines.subspaces import Contest, weights_at
+from metaopt.engines.verdicts import Verdicts, check_no_obstacle
 from metaopt.ops.mlp import FusedMlp, Goal
 
-EngineName = Literal["auto", "fused", "batched", "convolutional", "loop"]
-_Result = TypeVar("_Result")
-_MOST_FOOTPRINTS = 256
+EngineName = Literal["auto", "fused", "low-rank", "batched", "convolutional", "loop"]
 
 
 def check_engine(engine: str) -> None:
@@ -34,8 +35,8 @@ class Runner:
 
     def __init__(self) -> None:
         self._fused = fused.FusedEngine()
-        self._footprints: dict[object, costs.Footprint] = {}
-        self._verdicts: dict[str, str | None] = {}  # why each engine declined the last chunk
+        self._general = GeneralEngines()
+        self._verdicts = Verdicts()
 
     def __reduce__(self) -> tuple[type["Runner"], tuple[()]]:
         return Runner, ()
@@ -74,19 +75,16 @@ class Runner:
         """Calls `run` on each group of tasks, and reports which engines took its last job."""
         reports = []
         for positions, group in tasks.groups():
-            self._verdicts, self._head_runner._verdicts = {}, {}
+            self._verdicts, self._head_runner._verdicts = Verdicts(), Verdicts()
             with rehearsal(tasks.device):
                 run(group)
             scope = "" if positions is None else f" for tasks {positions.tolist()}"
-            reports += self._report("engine", scope + ("" if engine == "auto" else " (as asked)"))
-            if self._head_runner._verdicts:
-                reports += self._head_runner._report("head", ", on features computed once")
+            reports += self._verdicts.report(
+                "engine", scope + ("" if engine == "auto" else " (as asked)")
+            )
+            if self._head_runner._verdicts.reasons:
+                reports += self._head_runner._verdicts.report("head", ", on features computed once")
         return "\n".join(reports)
-
-    def _report(self, subject: str, remark: str) -> list[str]:
-        chosen = next((name for name, why in self._verdicts.items() if why is None), "loop")
-        refusals = [f"  not {name}: {why}" for name, why in self._verdicts.items() if why]
-        return [f"{subject}: {chosen}{remark}", *refusals]
 
     @cached_property
     def _head_runner(self) -> "Runner":
@@ -96,7 +94,7 @@ class Runner:
         self, job: Job, method: Method, tasks: Tasks, engine: EngineName, has_tried_fusing: bool
     ) -> Iterator[tuple[Chunk, Outcome]]:
         def run_head(head_job: Job, features: Tasks) -> Outcome:
-            return self._head_runner.run(head_job, method, features, engine)
+            return self._head_runner.run(head_job, method, features, _for_head(engine))
 
         for chunk in chunks(job, tasks):
             if not has_tried_fusing and (
@@ -104,11 +102,14 @@ class Runner:
             ):
                 yield chunk, fused.outcome(plan, job, chunk)
                 continue
-            rule = method
-            if split := self._head_split(job, chunk, engine):
-                rule = partial(split.meta_gradient, run_head)
-            together, alone = partial(batched.outcome, job, rule), partial(loop.outcomes, job, rule)
-            yield from self._general(job, chunk, engine, together, alone)
+            goal = _goal_of(method)
+            work, own_engine = Work(job, method, True, goal), engine
+            if split := self._head_split(job, goal, chunk, engine):
+                work = Work(
+                    job, _or_whole(partial(split.meta_gradient, run_head), method), True, None
+                )
+                own_engine = _for_body(engine)
+            yield from self._general.run(work, chunk, own_engine, self._verdicts)
 
     def _each_task(self, job: Job, tasks: Tasks, goal: Goal, engine: EngineName) -> Tree:
         check_engine(engine)
@@ -119,15 +120,15 @@ class Runner:
                     parts.append((chunk, fused.result(plan, job, chunk)))
                     continue
                 read = _predictions if goal is Goal.QUERY_OUTPUTS else _adapted_weights
-                if split := self._head_split(job, chunk, engine):
-                    on_head = partial(self._head_runner._each_task, goal=goal, engine=engine)
+                work, own_engine = Work(job, read, False, goal), engine
+                if split := self._head_split(job, goal, chunk, engine):
+                    on_head = partial(
+                        self._head_runner._each_task, goal=goal, engine=_for_head(engine)
+                    )
                     through = split.predictions if read is _predictions else split.adapted_weights
-                    read = partial(through, on_head)
-                together, alone = (
-                    partial(batched.result, job, read),
-                    partial(loop.results, job, read),
-                )
-                parts += self._general(job, chunk, engine, together, alone)
+                    work = Work(job, _or_whole(partial(through, on_head), read), False, None)
+                    own_engine = _for_body(engine)
+                parts += self._general.run(work, chunk, own_engine, self._verdicts)
         return _in_order(parts, tasks)
 
     def _fused_plan(
@@ -136,84 +137,71 @@ class Runner:
         if engine not in ("auto", "fused"):
             return None
         try:
-            _check_no_obstacle(job)
+            check_no_obstacle(job)
             aim = wanted if isinstance(wanted, Aim) else aim_of(wanted)
             plan = self._fused.plan(job, aim, tasks)
             if engine == "auto":
                 costs.check_fusing_pays(job, tasks, plan)
         except Unsupported as refusal:
             # The head alone may still be fused.
-            self._decline("fused", refusal, is_required=engine == "fused" and job.head is None)
+            self._verdicts.decline("fused", refusal, engine == "fused" and job.head is None)
             return None
-        self._verdicts["fused"] = None
+        self._verdicts.accept("fused")
         return plan
 
-    def _head_split(self, job: Job, chunk: Chunk, engine: EngineName) -> HeadSplit | None:
-        if job.head is None:
+    def _head_split(
+        self, job: Job, goal: Goal | None, chunk: Chunk, engine: EngineName
+    ) -> HeadSplit | None:
+        head = job.head
+        if head is None and engine == "auto" and _may_split(job, goal, chunk.tasks):
+            head = find_head(job)
+        if head is None:
             return None
         try:
-            return HeadSplit(job, chunk)
+            return HeadSplit(job, head, chunk, reads_queries=goal is None or goal.reads_queries)
         except Unsupported as refusal:
             if engine == "fused":
-                self._decline("fused", refusal, is_required=True)
-            self._verdicts["on features computed once"] = str(refusal)
+                self._verdicts.decline("fused", refusal, is_required=True)
+            self._verdicts.decline("on features computed once", refusal)
             return None
 
-    def _general(
-        self,
-        job: Job,
-        chunk: Chunk,
-        engine: EngineName,
-        together: Callable[[Chunk], _Result],
-        alone: Callable[[Chunk, type[loop.SinglePasses]], Iterator[tuple[Chunk, _Result]]],
-    ) -> Iterator[tuple[Chunk, _Result]]:
-        """Batched for as long as that works, then task by task."""
-        done = 0
-        if engine not in ("convolutional", "loop"):
-            try:
-                for part in chunk.split(self._batch_size(job, chunk, engine == "batched")):
-                    yield part, together(part)
-                    done += len(part.tasks)
-                self._verdicts["batched"] = None
-                return
-            except Unsupported as refusal:
-                self._decline("batched", refusal, is_required=engine == "batched")
-        if engine != "loop":
-            try:
-                _check_no_obstacle(job)
-                convolutional.check_applies(job)
-                for part in chunk.after(done).split(1):
-                    with convolutional.attempt(job, part):
-                        (result,) = alone(part, convolutional.ConvolutionalPasses)
-                    yield result
-                    done += 1
-                self._verdicts["convolutional"] = None
-                return
-            except Unsupported as refusal:
-                self._decline("convolutional", refusal, is_required=engine == "convolutional")
-        yield from alone(chunk.after(done), loop.SinglePasses)
 
-    def _batch_size(self, job: Job, chunk: Chunk, is_required: bool) -> int:
-        _check_no_obstacle(job)
-        if not is_required:
-            costs.check_batching_pays(job, chunk)
-        sizes = tuple(
-            (param.nbytes, rate is None)
-            for param, rate in zip(job.survey.params, job.rates, strict=True)
-        )
-        key = signature(index_tensors(chunk.tasks.support_x, 0)), job.batch_size, sizes
-        if key not in self._footprints:
-            if len(self._footprints) == _MOST_FOOTPRINTS:
-                self._footprints.clear()
-            self._footprints[key] = costs.measure(job, chunk)
-        if not is_required:
-            costs.check_footprint_pays(chunk, self._footprints[key])
-        return costs.chunk_size(job, chunk, self._footprints[key])
+def _goal_of(method: Method) -> Goal | None:
+    try:
+        return aim_of(method).goal
+    except Unsupported:
+        return None
 
-    def _decline(self, name: str, refusal: Unsupported, is_required: bool) -> None:
-        if is_required:
-            raise ValueError(f'engine="{name}" cannot run this: {refusal}') from refusal.__cause__
-        self._verdicts[name] = str(refusal)
+
+def _may_split(job: Job, goal: Goal | None, tasks: Tasks) -> bool:
+    """Whether every step gives the body the same rows, and the head can take the job's rule."""
+    is_plain = job.subspaces is None and not (job.rule.preconditioner or job.rule.drift)
+    is_repeated = job.steps > 0 and job.batch_rows(tasks) is None
+    return goal is not None and is_plain and is_repeated and not job.survey.find_obstacle()
+
+
+def _or_whole(
+    split: Callable[[Runs], Tree], whole: Callable[[Runs], Tree]
+) -> Callable[[Runs], Tree]:
+    """A model that branches on its data may pass the probe, and still not split on a later task."""
+
+    def compute(runs: Runs) -> Tree:
+        try:
+            return split(runs)
+        except Unsupported:
+            if runs.shape:
+                raise
+            return whole(runs)
+
+    return compute
+
+
+def _for_head(engine: EngineName) -> EngineName:
+    return "auto" if engine == "convolutional" else engine
+
+
+def _for_body(engine: EngineName) -> EngineName:
+    return "auto" if engine == "fused" else engine
 
 
 def _predictions(runs: Runs) -> Tree:
@@ -247,11 +235,6 @@ def _in_order(parts: list[tuple[Chunk, Tree]], tasks: Tasks) -> Tree:
         for index, place in enumerate(chunk.places().tolist())
     }
     return Unstacked(by_place[place] for place in range(len(tasks)))
-
-
-def _check_no_obstacle(job: Job) -> None:
-    if obstacle := job.survey.find_obstacle():
-        raise Unsupported(obstacle)
 
 
 def _check_inputs_are_constant(tasks: Tasks) -> None:

@@ -156,6 +156,14 @@ class Runs:
             product = self.passes.gradient(gradient, leaves, vector)
         return [own.detach() for own in gradient], product
 
+    def support_batch(self, held: Held, step: int | None) -> tuple[Tree, Tree]:
+        """One step's rows or, with no step, the whole support set."""
+        batch = held.support_x, held.support_y
+        if step is not None and self._picks is not None:
+            rows = self._picks[..., step, :]
+            batch = map_tensors(lambda tensor: _take_rows(tensor, rows), batch)
+        return batch
+
     def _descend(
         self,
         start: Weights,
@@ -218,11 +226,7 @@ class Runs:
             yield held
 
     def _support_loss(self, held: Held, step: int | None = None) -> Tensor:
-        batch = held.support_x, held.support_y
-        if step is not None and self._picks is not None:
-            rows = self._picks[..., step, :]
-            batch = map_tensors(lambda tensor: _take_rows(tensor, rows), batch)
-        loss: Tensor = self.passes.call(self._forward.support_loss, *batch)
+        loss: Tensor = self.passes.call(self._forward.support_loss, *self.support_batch(held, step))
         return loss
 
     def _query_loss(self, held: Held) -> Tensor:

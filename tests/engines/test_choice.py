@@ -425,7 +425,8 @@ def test_explain_gives_the_reasons():
     learner = metaopt.Reptile(model, F.cross_entropy)
     with nothing_changes(learner):
         assert learner.explain(tasks).splitlines() == [
-            "engine: loop",
+            "engine: convolutional",
             "  not fused: the model or loss calls conv2d",
+            "  not low-rank: on a CPU, batched convolutions are slower than a loop",
             "  not batched: on a CPU, batched convolutions are slower than a loop",
         ]

@@ -53,6 +53,7 @@ LEARNERS = {
 }
 SETTINGS = ["plain", "regression", "mini-batches", "own rates", "frozen", "uneven", "inputs"]
 GENERAL_SETTINGS = ["momentum", "adam", "readout", "batch norm"]
+LOW_RANK_SETTINGS = ["mini-batches", "own rates", "frozen", "uneven", "readout", "batch norm"]
 # With these step rules, the kernel differentiates only what adapts.
 ALL_MUST_ADAPT = ("IMAML", "MinibatchProx", "VFML")
 
@@ -64,6 +65,10 @@ def cases(settings):
             is_fused &= not (name in ALL_MUST_ADAPT and setting in ("own rates", "inputs"))
             if (name, setting) != ("ProtoNet", "regression"):
                 yield from ((name, setting, engine) for engine in ENGINES[: 2 + is_fused])
+
+
+def low_rank_cases(settings):
+    return [(name, own, "low-rank") for name in ("Reptile", "FOMAML", "MAML") for own in settings]
 
 
 class Problem:
@@ -195,7 +200,10 @@ def test_any_weighting_of_the_losses_gives_that_of_the_meta_gradients(
                 assert_equal(by_x, share * gradient[key], TOLERANCE)
 
 
-@pytest.mark.parametrize(("name", "setting", "engine"), list(cases(["mini-batches", "uneven"])))
+@pytest.mark.parametrize(
+    ("name", "setting", "engine"),
+    [*cases(["mini-batches", "uneven"]), *low_rank_cases(LOW_RANK_SETTINGS)],
+)
 def test_under_storm_the_mean_is_variance_reduced(name, setting, engine, device):
     problem = Problem(name, setting, engine, device)
     optimizer = metaopt.optim.STORM(problem.learner.parameters(), lr=0.2, gamma=0.25)

@@ -211,6 +211,35 @@ def test_inputs_get_their_gradients(engine, device):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_a_weighting_combines_the_tasks_gradients(engine, device):
+    learner = build(engine, device, inner_lr={"2": RATE}, preconditioner="meta-sgd")
+    twin, tasks = copy.deepcopy(learner), random_tasks(device, count=3)
+    trained = [
+        name
+        for name, g in gradients(twin, expected_losses(twin, tasks).sum()).items()
+        if g is not None
+    ]
+    rows = [gradients(twin, task.loss()) for task in transcriptions(twin, tasks)]
+    jacobian = torch.stack([torch.cat([row[name].flatten() for name in trained]) for row in rows])
+    weighting = metaopt.weighting.MGDA()
+    learner.closure(tasks, weighting=weighting)()
+    found = torch.cat([learner.get_parameter(name).grad.flatten() for name in trained])
+    assert_equal(found, weighting(jacobian @ jacobian.T) @ jacobian, 1e-8)
+    assert learner.usage.sum().item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("engine", GENERAL_ENGINES)
+def test_autocast_reaches_the_model_but_not_the_coordinates(engine, device):
+    learner, tasks = build(engine, device).float(), random_tasks(device, torch.float32)
+    learner.safeguard_training = False
+    expected = copy.deepcopy(learner)
+    expected.closure(tasks)()
+    with torch.autocast(device.type, torch.bfloat16):
+        learner.closure(tasks)()
+    assert_equal(gradients_of(learner), gradients_of(expected), 0.02)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_storm_evaluates_both_points(engine, device):
     learner = build(engine, device, inner_lr={"2": RATE}, preconditioner="meta-sgd")
     optimizer = metaopt.optim.STORM(learner.parameters(), lr=0.1, gamma=0.5)
@@ -287,6 +316,16 @@ def test_subspaces_see_the_same_dropout_masks(engine):
     gradient = loss_at(0)[1]
     assert_equal(gradient[1], gradient[0], TOLERANCE)
     assert_equal((loss_at(1e-6)[0] - loss_at(-1e-6)[0]) / 2e-6, gradient[0, 1, 2], 1e-7)
+
+
+def test_the_convolutional_engine_matches_the_transcription(device):
+    model = metaopt.models.conv4(2, 4, image_size=16).to(device, torch.float64)
+    head = metaopt.nn.PrototypeHead("cosine", 3.0)
+    options = {"subspaces": 2, "inner_lr": 0.01, "inner_steps": 2, "readout": head}
+    learner = build("convolutional", device, model, F.cross_entropy, **options)
+    x = torch.randn(2, 1, 6, 2, 16, 16, dtype=torch.float64, device=device)
+    y = torch.arange(6, device=device)[None] % 2
+    assert_matches(learner, metaopt.Tasks(x[0], y, x[1], y))
 
 
 def test_a_convolutional_network_keeps_its_memory_format():

@@ -24,7 +24,7 @@ struct Variant {
 
 template <class T, class AnyDevice>
 Results adapt(AnyDevice& device, const Case& c, Variant variant) {
-  const auto [goal, kind, has_body] = variant;
+  const auto [goal, kind, has_body, has_safeguard] = variant;
   constexpr int kPoints = 2, kTasks = 3, kSteps = 2;
   constexpr DType kDType = sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32;
   const int depth = c.widths.size() - 1;
@@ -72,7 +72,7 @@ Results adapt(AnyDevice& device, const Case& c, Variant variant) {
                        aim.pulls_back(),
                        kind,
                        kind == StepKind::kPulled ? 4 : 0.5,
-                       variant.has_safeguard};
+                       has_safeguard};
   const TaskData tasks{support, aim.reads_queries() ? query : Examples{}, nullptr, kTasks};
   const MlpLayout layout = lay_out<AnyDevice>(layers, aim, loop, tasks, has_body, sizeof(T));
   std::vector<T> by_support(has_body ? x.size() : 0, NAN);

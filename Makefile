@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test lint bench setup gpu-check
+.PHONY: demo test lint bench performance setup gpu-check
 
 demo: setup
 	$(BIN)/python examples/sinusoid.py
@@ -18,6 +18,11 @@ lint: setup
 
 bench: setup
 	$(BIN)/pytest -q bench -W ignore --benchmark-quiet
+
+# Rewrites the tables and the chart of docs/performance.md.
+performance: setup
+	$(BIN)/pytest -q -W ignore --benchmark-quiet --write-docs \
+		$(patsubst %,bench/test_%.py,vr_reptile maml learners storm)
 
 setup: .venv/.built
 

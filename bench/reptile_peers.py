@@ -9,8 +9,11 @@ from torch.func import functional_call, grad_and_value, vmap
 class TaskLoop:
     """One task and one path at a time, on a scratch copy of the model."""
 
-    def __init__(self, model, loss_fn, lr, inner_lr, steps, gamma):
+    def __init__(self, model, loss_fn, lr, inner_lr, steps, gamma, is_compiled=False):
         self.scratch, self.loss_fn = copy.deepcopy(model), loss_fn
+        if is_compiled:
+            torch.compiler.reset()
+            self.scratch.compile(dynamic=False)
         self.lr, self.inner_lr, self.steps, self.gamma = lr, inner_lr, steps, gamma
         self.weights = [p.detach().clone() for p in model.parameters()]
         self.previous = self.estimate = None
@@ -42,6 +45,7 @@ class Vmap:
     """The whole meta-step as one function of tensors, so that torch.compile sees all of it."""
 
     def __init__(self, model, loss_fn, lr, inner_lr, steps, gamma, compile_options=None):
+        torch.func.replace_all_batch_norm_modules_(model)
         names = [name for name, _ in model.named_parameters()]
 
         def loss_at(weights, x, y):

@@ -1,15 +1,14 @@
 """A whole VR-Reptile step, called from Python, against the alternatives."""
 
-import copy
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 
 import metaopt
 from bench.reptile_peers import TaskLoop, Vmap
-from bench.timing import completed, peak_flops, record, seconds
-from bench.workloads import WORKLOADS, OwnModule
+from bench.timing import first_call, peak_flops, record
+from bench.workloads import IMAGE_WORKLOADS, WORKLOADS, OwnModule, channels_last, flat
 
 OPTIONS = {"lr": 1e-4, "inner_lr": 0.01, "steps": 5, "gamma": 0.5}
 
@@ -36,6 +35,8 @@ class OurLearner:
 
 IMPLEMENTATIONS = {
     "task loop": TaskLoop,
+    "task loop, channels-last": TaskLoop,
+    "task loop, channels-last, compiled": partial(TaskLoop, is_compiled=True),
     "vmap": Vmap,
     # On a GPU this mode adds CUDA graphs.
     "vmap compiled": partial(Vmap, compile_options={"mode": "reduce-overhead"}),
@@ -45,23 +46,45 @@ IMPLEMENTATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", IMPLEMENTATIONS)
-@pytest.mark.parametrize("group", WORKLOADS)
-def test_step(benchmark, group, name, device):
-    workload = WORKLOADS[group]
-    floor = 2 * OPTIONS["steps"] * workload.flops(3, 2) / peak_flops(device)
-    model, x, y = workload.build(device)
-    start = [p.detach().clone() for p in model.parameters()]
-    reference = TaskLoop(copy.deepcopy(model).double(), workload.loss_fn, **OPTIONS)
-    subject = IMPLEMENTATIONS[name](model, workload.loss_fn, **OPTIONS)
+def applies(group, name):
+    if "own module" in name or "STORM" in name:
+        return group in ("sine", "wide")
+    # Eager vmap loses to a loop several times over on images, and compiling it takes minutes.
+    return name != "vmap compiled" if group in IMAGE_WORKLOADS else "channels-last" not in name
 
-    first = seconds(completed(lambda: subject.step(x, y), device))
-    subject.step(x, y)
+
+EVERY_WORKLOAD = WORKLOADS | IMAGE_WORKLOADS
+CASES = [(g, name) for g in EVERY_WORKLOAD for name in IMPLEMENTATIONS if applies(g, name)]
+
+
+def problem(workload, device):
+    torch.manual_seed(0)
+    return workload.build(device)
+
+
+@cache
+def reference(workload, device):
+    """How far two steps move the weights."""
+    model, x, y = problem(workload, device)
+    loop = TaskLoop(model, workload.loss_fn, **OPTIONS)
     for _ in range(2):
-        reference.step(x.double(), y.double() if y.is_floating_point() else y)
-    moved, expected = (
-        torch.cat([(new - old).flatten() for new, old in zip(run.weights, start, strict=True)])
-        for run in (subject, reference)
-    )
-    assert (moved - expected).norm() < 0.02 * expected.norm()
-    record(benchmark, group, name, lambda: subject.step(x, y), device, first=first, floor=floor)
+        loop.step(x, y)
+    return flat(loop.weights) - flat(model.parameters()).detach()
+
+
+@pytest.mark.parametrize(("group", "name"), CASES)
+def test_step(benchmark, group, name, device):
+    workload = EVERY_WORKLOAD[group]
+    floor = 2 * OPTIONS["steps"] * workload.flops(3, 2) / peak_flops(device)
+    expected, (model, x, y) = reference(workload, device), problem(workload, device)
+    start = flat(model.parameters()).detach()
+    if "channels-last" in name:
+        model, x, y = channels_last(model, x, y)
+    subject = IMPLEMENTATIONS[name](model, workload.loss_fn, **OPTIONS)
+    step = partial(subject.step, x, y)
+
+    first, _ = first_call(step, device)
+    step()
+    moved = flat(subject.weights).detach() - start
+    assert (moved - expected).norm() < workload.tolerance * expected.norm()
+    record(benchmark, f"VR-Reptile {group}", name, step, device, first=first, floor=floor)

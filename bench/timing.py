@@ -6,6 +6,8 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 
+from bench.memory import peak_bytes
+
 
 def completed(function, device):
     if device.type == "cpu":
@@ -26,16 +28,29 @@ def seconds(function, prepare=None):
     return time.perf_counter() - start
 
 
+def first_call(function, device):
+    """Its time and its result."""
+    results = []
+    return seconds(completed(lambda: results.append(function()), device)), results[0]
+
+
 def record(benchmark, group, name, function, device, *, first, floor, prepare=None, budget=1.0):
     """Times `function`, after an untimed `prepare`, as the row `name` of `group`.
 
-    `first` is the time of its first call, and `floor` the least that the machine's ceiling allows.
+    `first` is the time of its first call, and `floor` the least that the machine's ceiling allows,
+    if that is known.
     """
     call = completed(function, device)
     setup = None if prepare is None else completed(prepare, device)
-    rounds = max(5, int(budget / min(seconds(call, setup) for _ in range(3))))
+    if setup is not None:
+        setup()
+    start = time.perf_counter()
+    memory = peak_bytes(call, device)
+    rounds = 1  # a call that takes seconds varies little
+    if time.perf_counter() - start < 2 * budget:
+        rounds = max(3, int(budget / min(seconds(call, setup) for _ in range(2))))
     benchmark.group = group
-    benchmark.extra_info.update(name=name, first=first, floor=floor)
+    benchmark.extra_info.update(name=name, first=first, floor=floor, memory=memory)
     benchmark.pedantic(call, setup=setup, rounds=rounds, warmup_rounds=rounds // 10)
 
 

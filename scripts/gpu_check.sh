@@ -48,7 +48,7 @@ for job in "${jobs[@]}"; do wait "$job" || status=1; done
 wait
 
 # One at a time, so that a time-out costs only its own table.
-for entry in vr_reptile:70 maml:50 storm:30 cca:60 prox:20 musml:30 prompter:20 weighting:30; do
+for entry in vr_reptile:70 maml:50 learners:40 storm:30 cca:60 prox:20 musml:30 prompter:20 weighting:30; do
   name=${entry%:*}
   check "bench_$name" "${entry#*:}" "${benchmark[@]}" "bench/test_$name.py" || status=1
   sed -n '/^[-=].*\(quartile\|benchmark\)/,$p' "$logs/bench_$name.log"

@@ -37,6 +37,7 @@ class Runner:
         self._fused = fused.FusedEngine()
         self._general = GeneralEngines()
         self._verdicts = Verdicts()
+        self._failed_guess: tuple[object, str] = None, ""
 
     def __reduce__(self) -> tuple[type["Runner"], tuple[()]]:
         return Runner, ()
@@ -157,12 +158,17 @@ class Runner:
             head = find_head(job)
         if head is None:
             return None
+        # A probe costs a pass, so one that was only a guess is not repeated on the same model.
+        guess = [(id(module), module.training) for module in job.survey.modules], job.rates
         try:
+            if job.head is None and guess == self._failed_guess[0]:
+                raise Unsupported(self._failed_guess[1])
             return HeadSplit(job, head, chunk, reads_queries=goal is None or goal.reads_queries)
         except Unsupported as refusal:
             if engine == "fused":
                 self._verdicts.decline("fused", refusal, is_required=True)
             self._verdicts.decline("on features computed once", refusal)
+            self._failed_guess = guess, str(refusal)
             return None
 
 

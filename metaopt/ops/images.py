@@ -40,6 +40,12 @@ def empty_images(like: Tensor, count: int, channels: int, height: int, width: in
     return torch.from_numpy(array)
 
 
+def release_idle_memory() -> None:
+    with _lock:
+        _collect()
+        _idle.clear()
+
+
 def _take(size: int) -> NDArray[Any]:
     with _lock:
         _collect()

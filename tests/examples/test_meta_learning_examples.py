@@ -17,8 +17,9 @@ def run(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def test_sinusoid_example_learns(tmp_path):
-    result = run("sinusoid.py", "--steps", 4000, "--plot", tmp_path / "fits.png")
+@pytest.mark.parametrize("options", [(), ("--learner", "MAML", "--test-steps", 10)])
+def test_sinusoid_example_learns(options, tmp_path):
+    result = run("sinusoid.py", *options, "--steps", 4000, "--plot", tmp_path / "fits.png")
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.findall(r"meta-training: (\S+)", result.stdout))
     assert after < before / 2

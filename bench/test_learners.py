@@ -51,7 +51,7 @@ class Rules:
         return sum((adapted[k] - target[k]).square().sum() for k in target) / 2
 
     def MetaSGD(self, weights, own, x, y, *query):
-        return self.loss(self.adapt(weights, x, y, lambda k, _, g: own[k][0] * g / RATE), *query)
+        return self.loss(self.adapt(weights, x, y, lambda k, _, g: own[k][0] * g), *query)
 
     def MetaCurvature(self, weights, own, x, y, *query):
         def direction(name, _, gradient):

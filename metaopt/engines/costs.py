@@ -69,6 +69,11 @@ def chunk_size(job: Job, chunk: Chunk, footprint: Footprint) -> int:
     return max(1, min(_MOST_TASKS, budget // max(1, sum(footprint) * job.runs_per_task)))
 
 
+def kept_graphs(job: Job, footprint: Footprint, runs: int) -> int:
+    """A gradient's graph holds the forward pass's activations, and as much again."""
+    return job.graph_bytes // max(1, runs * (2 * footprint.activations + footprint.weights // 3))
+
+
 def check_batching_pays(job: Job, chunk: Chunk) -> None:
     if len(chunk.tasks) * job.runs_per_task < 4:
         raise Unsupported("there are too few tasks to repay vmap's overhead")
@@ -78,8 +83,8 @@ def check_batching_pays(job: Job, chunk: Chunk) -> None:
 
 
 def is_wide(weight: Tensor, rows: int) -> bool:
-    """Whether factors with so many rows are much smaller than a task's own copy of the weight."""
-    return weight.numel() >= max(_LEAST_FACTORED, 2 * rows * sum(weight.shape))
+    """Whether factors with so many rows cost less than stepping a task's own copy of the weight."""
+    return weight.numel() >= max(_LEAST_FACTORED, 0.4 * rows * sum(weight.shape))
 
 
 def check_factoring_pays(job: Job, chunk: Chunk, factored: Collection[int] | None = None) -> None:

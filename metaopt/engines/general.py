@@ -1,6 +1,8 @@
 """The engines that call the model itself, tried in order of speed."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from metaopt._trees import index_tensors, signature
@@ -12,6 +14,7 @@ from metaopt.ops.mlp import Goal
 
 Parts: TypeAlias = Iterator[tuple[Chunk, Any]]
 _MOST_FOOTPRINTS = 256
+_PULLED_BACK = (Goal.META_GRADIENT, Goal.MATCH_WEIGHTS, Goal.MATCH_OUTPUTS)
 
 
 class Work(NamedTuple):
@@ -30,6 +33,7 @@ class Work(NamedTuple):
 class GeneralEngines:
     def __init__(self) -> None:
         self._footprints: dict[object, costs.Footprint] = {}
+        self._lacks_vmap_rule: tuple[object, str] = None, ""
 
     def run(self, work: Work, chunk: Chunk, engine: str, verdicts: Verdicts) -> Parts:
         """Each engine goes on for as long as it can, and the loop takes what is left."""
@@ -37,7 +41,7 @@ class GeneralEngines:
         for name, run in (
             ("low-rank", self._low_rank),
             ("batched", self._batched),
-            ("convolutional", _convolutional),
+            ("convolutional", self._convolutional),
         ):
             if engine not in ("auto", name):
                 continue
@@ -51,6 +55,8 @@ class GeneralEngines:
             else:
                 verdicts.accept(name)
                 return
+        if engine != "loop":  # when asked for, the loop makes no pass that the rule does not
+            work = self._keeping_graphs(work, chunk, runs=1)
         yield from _one_by_one(work, chunk.after(done), loop.SinglePasses)
 
     def _low_rank(self, work: Work, chunk: Chunk, is_required: bool) -> Parts:
@@ -72,9 +78,35 @@ class GeneralEngines:
         if not is_required:
             costs.check_batching_pays(job, chunk)
             costs.check_footprint_pays(chunk, self._footprint(job, chunk))
+            if self._lacks_vmap_rule[0] == job.survey.identity():
+                raise Unsupported(self._lacks_vmap_rule[1])
+        size = min(len(chunk.tasks), costs.chunk_size(job, chunk, self._footprint(job, chunk)))
+        work = self._keeping_graphs(work, chunk, size * job.runs_per_task)
         run = batched.outcome if work.is_method else batched.result
-        for part in chunk.split(costs.chunk_size(job, chunk, self._footprint(job, chunk))):
-            yield part, run(job, work.compute, part)
+        try:
+            for part in chunk.split(size):
+                yield part, run(work.job, work.compute, part)
+        except Unsupported as refusal:
+            if "vmap fallback" in str(refusal):
+                self._lacks_vmap_rule = job.survey.identity(), str(refusal)
+            raise
+
+    def _convolutional(self, work: Work, chunk: Chunk, is_required: bool) -> Parts:
+        convolutional.check_applies(work.job)
+        work = self._keeping_graphs(work, chunk, runs=1)
+        for part in chunk.split(1):
+            with convolutional.attempt(work.job, part):
+                (result,) = _one_by_one(work, part, convolutional.ConvolutionalPasses)
+            yield result
+
+    def _keeping_graphs(self, work: Work, chunk: Chunk, runs: int) -> Work:
+        job = work.job
+        if work.goal in _PULLED_BACK and job.graph_bytes and job.subspaces is None:
+            with suppress(Unsupported):
+                check_no_obstacle(job)
+                kept = costs.kept_graphs(job, self._footprint(job, chunk), runs)
+                return work._replace(job=replace(job, kept_graphs=kept))
+        return work
 
     def _footprint(self, job: Job, chunk: Chunk) -> costs.Footprint:
         sizes = tuple(
@@ -87,14 +119,6 @@ class GeneralEngines:
                 self._footprints.clear()
             self._footprints[key] = costs.measure(job, chunk)
         return self._footprints[key]
-
-
-def _convolutional(work: Work, chunk: Chunk, is_required: bool) -> Parts:
-    convolutional.check_applies(work.job)
-    for part in chunk.split(1):
-        with convolutional.attempt(work.job, part):
-            (result,) = _one_by_one(work, part, convolutional.ConvolutionalPasses)
-        yield result
 
 
 def _one_by_one(work: Work, chunk: Chunk, kind: type[loop.SinglePasses]) -> Parts:

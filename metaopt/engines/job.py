@@ -41,6 +41,8 @@ class Job:
         head: A submodule that holds all that adapts, so that its inputs can be computed once.
         reaches_inputs: With `per_task`, whether inputs that require gradients get them.
         numbers: Each task's number, on the CPU. By default, its place in the batch.
+        graph_bytes: What may be spent on the graphs of inner steps that will be differentiated.
+        kept_graphs: For how many steps an engine has found that enough.
         safeguard: Whether a step that would raise the support loss is dropped, and halves the rate.
         subspaces: Where the weights that adapt must lie, if they are confined.
     """
@@ -58,6 +60,8 @@ class Job:
     head: nn.Module | None = None
     reaches_inputs: bool = False
     numbers: Tensor | None = None
+    graph_bytes: int = 0
+    kept_graphs: int = 0
     safeguard: bool = False
     subspaces: Subspaces | None = None
 

@@ -146,7 +146,6 @@ class _Trajectories:
         ]
         with in_mode(self._job.support_norms, True), passes.holding(self._weights) as held:
             batch = self._runs.support_batch(held, step)
-            loss: Tensor
             loss, inputs = self._call(self._forward.support_loss, probes, *batch)
 
         is_unrolled, is_summed = goal is Goal.META_GRADIENT, goal is Goal.INNER_GRADIENT
@@ -170,7 +169,8 @@ class _Trajectories:
                         index, rows if is_unrolled else rows.detach(), gradient * -self._rate(index)
                     )
         self._weights = [weight.requires_grad_() for weight in self._weights]
-        return loss.detach()
+        value: Tensor = loss.detach()
+        return value
 
     def _rate(self, index: int) -> float:
         return self._job.rates[index] or 0.0

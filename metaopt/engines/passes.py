@@ -84,8 +84,13 @@ class Passes(ABC):
             ]
             support_x, query_x = replace_tensors((support_x, query_x), mixed)
         with self._holding(weights[: len(self.trained)]) as leaves:
-            self._positions = {id(leaf): position for position, leaf in enumerate(leaves + inputs)}
-            yield Held(leaves + inputs, support_x, support_y, query_x, query_y)
+            held = Held(leaves + inputs, support_x, support_y, query_x, query_y)
+            self.resume(held)
+            yield held
+
+    def resume(self, held: Held) -> None:
+        """Makes `gradient` take these leaves, of a graph from when the same weights were held."""
+        self._positions = {id(leaf): position for position, leaf in enumerate(held.leaves)}
 
     def call(self, function: Callable[..., Tree], *data: Tree) -> Tree:
         """`function` on each run's `data`. The first call decides how the buffers advance."""
@@ -141,7 +146,9 @@ class Passes(ABC):
 
         def by_point(result: Tensor) -> list[Tensor]:
             points = self.by_task_and_point(result).to(compute_dtype(result.dtype)).unbind(1)
-            return [own if self.job.per_task else own.sum(0).mul_(share) for own in points]
+            if self.job.per_task:
+                return list(points)
+            return [own.sum(0).mul_(share) if self.shape else own[0] * share for own in points]
 
         used = {index for position, index in enumerate(self.trained) if position in self._used}
         if (preconditioner := self.job.rule.preconditioner) is not None:

@@ -159,7 +159,7 @@ class Runner:
         if head is None:
             return None
         # A probe costs a pass, so one that was only a guess is not repeated on the same model.
-        guess = [(id(module), module.training) for module in job.survey.modules], job.rates
+        guess = job.survey.identity(), job.rates
         try:
             if job.head is None and guess == self._failed_guess[0]:
                 raise Unsupported(self._failed_guess[1])

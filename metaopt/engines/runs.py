@@ -1,7 +1,7 @@
 """The primitives in which learners and engines meet: adapt, evaluate and pull back."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -29,6 +29,8 @@ class Step(NamedTuple):
     weights: Weights
     state: State
     random_state: RandomState
+    graph: list[tuple[Held, Weights]]
+    """The step's differentiable gradient, if it was kept and has not been used."""
 
 
 class Adapted(NamedTuple):
@@ -109,7 +111,8 @@ class Runs:
     def pull_back(self, adapted: Adapted, vector: Weights) -> Weights:
         """Carries a gradient at the adapted weights back through the inner steps to `start`.
 
-        Each step costs one Hessian-vector product, so only its weights have to be kept.
+        Each step costs one Hessian-vector product. One whose graph was not kept is first repeated,
+        for which its weights suffice.
         """
         if adapted.path is None:
             raise ValueError("pull_back needs the result of adapt(keep_path=True)")
@@ -117,11 +120,10 @@ class Runs:
             return vector
         state_vector = map_tensors(torch.zeros_like, adapted.path[0].state)
         with rehearsal(vector[0].device):
-            for step, (weights, state, random_state) in reversed(list(enumerate(adapted.path))):
-                random_state.restore()
-                with self._differentiable_gradient(weights, step) as (leaves, gradient):
+            for step, taken in reversed(list(enumerate(adapted.path))):
+                with self._repeated(taken, step) as (leaves, gradient):
                     vector, upstream, state_vector = self._stepper.pull_back(
-                        (weights, gradient, state), step, vector, state_vector
+                        (taken.weights, gradient, taken.state), step, vector, state_vector
                     )
                     product = self.passes.gradient(gradient, leaves, upstream)
                 vector = list(torch._foreach_add(vector, product))
@@ -173,7 +175,7 @@ class Runs:
         average: bool,
     ) -> Adapted:
         stepper, weights, path = self._stepper, start, []
-        averaged = range(len(start)) if average else self.moving
+        averaged = range(len(start) if average else 0)
         totals = {
             p: torch.zeros_like(start[p], dtype=compute_dtype(start[p].dtype)) for p in averaged
         }
@@ -181,12 +183,14 @@ class Runs:
         state, losses = stepper.initial_state(start), []
         for step in range(steps):
             if keep_path:
-                path.append(Step(weights, state, RandomState(start[0].device)))
-            with self._pass(weights) as held:
-                loss = loss_of(held, step)
-                gradient = self.passes.gradient(
-                    [loss], [held.leaves[p] for p in self.moving + staying]
-                )
+                path.append(Step(weights, state, RandomState(start[0].device), []))
+            keeps_graph = keep_path and steps - step <= self.job.kept_graphs
+            with _second_order(keeps_graph), self._pass(weights) as held:
+                loss, leaves = loss_of(held, step), [held.leaves[p] for p in self.moving + staying]
+                gradient = self.passes.gradient([loss], leaves, create_graph=keeps_graph)
+            if keeps_graph:
+                path[-1].graph.append((held, gradient[: len(self.moving)]))
+                gradient = [own.detach() for own in gradient]
             losses.append(loss.detach())
             for position, own in zip(staying, gradient[len(self.moving) :], strict=True):
                 totals[position] += own
@@ -195,13 +199,18 @@ class Runs:
             direction, state = stepper.directions(
                 weights, gradient[: len(self.moving)], state, step
             )
-            if keep_path or step == 0:
-                weights = weights.copy()
-                for position in self.moving:
-                    weights[position] = weights[position].clone()
-            moving_totals = [totals[position] for position in self.moving]
-            inner_step_(stepper.select(weights), direction, moving_totals, stepper.rates)
-        mean = list(torch._foreach_div(list(totals.values()), max(1, steps))) if average else []
+            is_shared = keep_path or step == 0  # then the weights must not be written to
+            stepped = _stepped(
+                stepper.select(weights),
+                direction,
+                stepper.rates,
+                is_shared,
+                [totals[p] for p in self.moving if average],
+            )
+            weights = weights.copy()
+            for position, weight in zip(self.moving, stepped, strict=True):
+                weights[position] = weight
+        mean = [total.div_(max(1, steps)) for total in totals.values()]
         losses = losses or [start[0].new_full(self.shape, torch.nan)]
         return Adapted(weights, losses[-1], mean, path if keep_path else None, losses[0])
 
@@ -214,10 +223,22 @@ class Runs:
     def _differentiable_gradient(
         self, weights: Weights, step: int | None
     ) -> Iterator[tuple[Weights, Weights]]:
-        # Fused attention has no double backward.
-        with sdpa_kernel(SDPBackend.MATH), self._pass(weights) as held:
+        with _second_order(True), self._pass(weights) as held:
             loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
             yield held.leaves, self.passes.gradient([loss], moving, create_graph=True)
+
+    @contextmanager
+    def _repeated(self, taken: Step, step: int) -> Iterator[tuple[Weights, Weights]]:
+        """The leaves and the differentiable gradient of a step that has been taken."""
+        if not taken.graph:
+            taken.random_state.restore()
+            with self._differentiable_gradient(taken.weights, step) as repeated:
+                yield repeated
+            return
+        held, gradient = taken.graph.pop()
+        with _second_order(True), self._pass(taken.weights):
+            self.passes.resume(held)
+            yield held.leaves, gradient
 
     @contextmanager
     def _pass(self, weights: Weights) -> Iterator[Held]:
@@ -244,6 +265,25 @@ class Runs:
         picks = draw_minibatches(numbers, job.steps, rows, batch_rows, job.seed, job.draw)
         spread: Tensor = self.passes.spread(picks.to(chunk.tasks.device, non_blocking=True))
         return spread
+
+
+def _second_order(is_needed: bool) -> AbstractContextManager[object]:
+    """Fused attention has no double backward."""
+    return sdpa_kernel(SDPBackend.MATH) if is_needed else nullcontext()
+
+
+def _stepped(
+    weights: Weights, direction: Weights, rates: list[float], is_shared: bool, totals: Weights
+) -> Weights:
+    """The weights after a step, whose direction is added to any `totals`."""
+    if not totals:
+        step = Tensor.add if is_shared else Tensor.add_
+        return [
+            step(w, d, alpha=-rate) for w, d, rate in zip(weights, direction, rates, strict=True)
+        ]
+    weights = [weight.clone() for weight in weights] if is_shared else weights
+    inner_step_(weights, direction, totals, rates)
+    return weights
 
 
 def _take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -57,6 +57,10 @@ class Survey:
                         self.obstacle = "a parameter has a hook"
         self.params: list[Tensor] = list(params.values())
 
+    def identity(self) -> object:
+        """Equal while the modules and their modes are. It is enough for what affects only speed."""
+        return [(id(module), module.training) for module in self.modules]
+
     def find_obstacle(self) -> str | None:
         if (
             registry._global_forward_hooks

@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     readout: Readout | None
     inner_optimizer: InnerOptimizerChoice
     transductive: bool
+    graph_memory: int
     engine: EngineName
     seed: int
 
@@ -60,6 +61,8 @@ class Learner(nn.Module, ABC):
         inner_optimizer: "sgd", "momentum", "adam", an `InnerMomentum` or an `InnerAdam`.
         transductive: Whether, in training mode, batch norm normalises a task's queries together.
             Otherwise they use the support set's statistics, as they always do in eval mode.
+        graph_memory: The bytes that a second-order learner may spend on its inner steps' graphs.
+            The steps beyond that keep only their weights, and are repeated.
         engine: How the inner loops run. See `explain`.
         seed: Selects the inner mini-batches.
     """
@@ -78,6 +81,7 @@ class Learner(nn.Module, ABC):
         readout: Readout | None = None,
         inner_optimizer: InnerOptimizerChoice = "sgd",
         transductive: bool = True,
+        graph_memory: int = 1 << 29,
         engine: EngineName = "auto",
         seed: int = 0,
     ) -> None:
@@ -94,6 +98,7 @@ class Learner(nn.Module, ABC):
         self.readout = readout
         self.inner_optimizer = inner_optimizer
         self.transductive = transductive
+        self.graph_memory = graph_memory
         self.engine = engine
         self.seed = check_seed(seed)
         self._draws = 0
@@ -204,6 +209,7 @@ class Learner(nn.Module, ABC):
             if self.training and self.transductive
             else self._support_norms(survey),
             rule=PLAIN_SGD if optimizer is None else StepRule(optimizer),
+            graph_bytes=check_count("graph_memory", self.graph_memory, least=0),
         )
 
     def _run(self, job: Job, tasks: Tasks) -> Outcome:

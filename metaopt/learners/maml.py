@@ -14,7 +14,8 @@ class MAML(Learner):
 
         (I - alpha H_1) ... (I - alpha H_K) grad L_query(adapted weights)
 
-    Memory grows by one copy of the adapting weights an inner step. Under `STORM` it is VR-MAML.
+    Beyond `graph_memory`, an inner step keeps only a copy of the weights that adapt. Under `STORM`
+    it is VR-MAML.
 
     Example:
         >>> import torch, metaopt

@@ -40,7 +40,7 @@ class MetaCurvature(PreconditionedMAML):
     _apply_factors = staticmethod(multiply_modes)
 
     @staticmethod
-    def _initial_factors(weight: Tensor, rate: float) -> tuple[list[Tensor], float]:
+    def _initial_factors(weight: Tensor) -> list[Tensor]:
         sizes = weight.flatten(2).shape if weight.dim() > 2 else torch.atleast_1d(weight).shape
         diagonals = [weight.new_ones(size) for size in sizes]
-        return [own if len(own) > _LARGEST_MATRIX else own.diag() for own in diagonals], 1.0
+        return [own if len(own) > _LARGEST_MATRIX else own.diag() for own in diagonals]

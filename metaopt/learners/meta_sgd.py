@@ -10,13 +10,14 @@ from metaopt.learners.preconditioned import PreconditionedMAML
 class MetaSGD(PreconditionedMAML):
     """MAML with a learned inner rate for every weight (Li et al., 2017).
 
-    The rates, `factors`, start at `inner_lr`, and a later change of `inner_lr` scales them. Build
-    the optimizer on `learner.parameters()`, which includes them.
+    A weight's rate is `inner_lr` times its entry in `factors`, which starts at 1. The paper learns
+    the rates themselves, but Adam's usual steps are then a tenth of a rate, and inner loops of
+    several steps diverge. Build the optimizer on `learner.parameters()`, which includes them.
 
     Example:
         >>> import torch, metaopt
         >>> model = metaopt.models.mlp([1, 40, 40, 1])
-        >>> learner = MetaSGD(model, torch.nn.functional.mse_loss, inner_steps=1)
+        >>> learner = MetaSGD(model, torch.nn.functional.mse_loss)
         >>> optimizer = torch.optim.Adam(learner.parameters())
         >>> for tasks in metaopt.data.Sinusoids(batches=3):
         ...     loss = optimizer.step(learner.closure(tasks))
@@ -25,5 +26,5 @@ class MetaSGD(PreconditionedMAML):
     _apply_factors = staticmethod(scale_elements)
 
     @staticmethod
-    def _initial_factors(weight: Tensor, rate: float) -> tuple[list[Tensor], float]:
-        return [torch.full_like(weight, rate)], rate
+    def _initial_factors(weight: Tensor) -> list[Tensor]:
+        return [torch.ones_like(weight)]

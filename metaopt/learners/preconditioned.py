@@ -22,7 +22,6 @@ class _Served(NamedTuple):
 
     shape: Size
     keys: list[str]
-    absorbed_rate: float
 
 
 class PreconditionedMAML(MAML):
@@ -51,17 +50,17 @@ class PreconditionedMAML(MAML):
         self._served: dict[str, _Served] = {}
         rates = rates_by_parameter(model, inner_lr)
         for name, param in named_parameters(model):
-            if (rate := rates.pop(id(param), 0)) and param.requires_grad:
-                factors, absorbed_rate = self._initial_factors(param.detach(), rate)
+            if rates.pop(id(param), 0) and param.requires_grad:
+                factors = self._initial_factors(param.detach())
                 keys = [key_of(f"{name}.{index}") for index in range(len(factors))]
                 for key, factor in zip(keys, factors, strict=True):
                     self.factors[key] = nn.Parameter(factor)
-                self._served[name] = _Served(param.shape, keys, absorbed_rate)
+                self._served[name] = _Served(param.shape, keys)
 
     @staticmethod
     @abstractmethod
-    def _initial_factors(weight: Tensor, rate: float) -> tuple[list[Tensor], float]:
-        """Factors whose map is a multiple of the identity, and that multiple."""
+    def _initial_factors(weight: Tensor) -> list[Tensor]:
+        """Factors whose map is the identity."""
 
     def _job(self) -> Job:
         job = super()._job()
@@ -70,9 +69,8 @@ class PreconditionedMAML(MAML):
         served: dict[int, range] = {}
         for name, param in named_parameters(self.model):
             own, index = self._served.get(name), indices[id(param)]
-            if own is None or own.shape != param.shape or not (rate := job.rates[index]):
+            if own is None or own.shape != param.shape or not job.rates[index]:
                 continue
-            job.rates[index] = rate / own.absorbed_rate
             served[index] = range(len(params), len(params) + len(own.keys))
             for factor in (factors[key] for key in own.keys):
                 params.append(factor)

@@ -43,8 +43,8 @@ class VFML(Reptile):
         s = g(w) + (1 - gamma) (s - g(w of the last call))
 
     and an inner step goes along `mix * gradient + (1 - mix) * s`. The meta-gradient is the mean of
-    those directions. `predict` and `adapt` take plain steps, and so does a parameter that is
-    unfrozen or reshaped after the learner is built.
+    those directions. `predict` and `adapt` use the last s. A parameter that is unfrozen or reshaped
+    after the learner is built takes plain steps.
 
     Args:
         mix: The share of a task's own gradient, in (0, 1]. With 1 this is Reptile.
@@ -99,6 +99,14 @@ class VFML(Reptile):
             outcome.buffers.replace(estimate.weights, job.points[0][index].detach().clone())
             outcome.buffers.replace(estimate.is_formed, torch.ones_like(estimate.is_formed))
         return outcome
+
+    def _test_job(self, inner_steps: int | None, safeguard: bool | None = None) -> Job:
+        # Plain steps would be longer than those the model was trained for, and may diverge.
+        job = super()._test_job(inner_steps, safeguard)
+        vectors = {index: [estimate.value] for index, estimate in self._estimates(job).items()}
+        if self.mix < 1 and vectors:
+            job.rule = job.rule._replace(drift=Drift(self.mix, vectors))
+        return job
 
     def _estimates(self, job: Job) -> dict[int, _Estimate]:
         """By the indices of the parameters that adapt."""

@@ -64,7 +64,7 @@ def test_a_weight_that_the_loss_closes_over_is_noticed():
         metaopt.MAML(model, loss_fn, engine="low-rank").closure(random_tasks())()
 
 
-@pytest.mark.parametrize(("rows", "is_chosen"), [(5, True), (100, False)])
+@pytest.mark.parametrize(("rows", "is_chosen"), [(5, True), (200, False)])
 def test_auto_takes_wide_layers_with_few_rows(rows, is_chosen):
     model = nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.Linear(256, 2))
     tasks = metaopt.Tasks(torch.randn(4, rows, 256), torch.randn(4, rows, 2))

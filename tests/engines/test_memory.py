@@ -51,7 +51,8 @@ def growth_with_steps(form, device):
     tasks = next(iter(metaopt.data.Sinusoids(500, tasks_per_batch=1))).to(device)
     peaks = []
     for steps in (2, 2, 2 + MORE_STEPS):
-        getattr(metaopt, name)(model, F.mse_loss, 1e-4, steps, engine=engine).closure(tasks)()
+        make = getattr(metaopt, name)
+        make(model, F.mse_loss, 1e-4, steps, graph_memory=0, engine=engine).closure(tasks)()
         peaks.append(peak_bytes(device))
     return peaks[-1] - peaks[-2]
 
@@ -70,7 +71,7 @@ def test_peak_memory_is_the_same_for_1000_tasks_as_for_100(form, device):
     assert copies > 800 if form == "every task's gradient" else copies < 45
 
 
-@pytest.mark.parametrize("form", ["FOMAML loop", "FOMAML fused", "MAML loop", "MAML fused"])
+@pytest.mark.parametrize("form", ["FOMAML loop", "FOMAML fused", "MAML batched", "MAML fused"])
 def test_an_inner_step_keeps_one_copy_of_the_weights_if_it_is_differentiated(form, device):
     copies = copies_gained(growth_with_steps, form, device) / MORE_STEPS
     assert copies < 0.2 if form.startswith("FOMAML") else 0.5 < copies < 2

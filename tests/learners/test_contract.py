@@ -100,8 +100,6 @@ class Problem:
             self.rates = {key: RATE for key, _ in self.model.named_parameters()}
         if name == "ANIL":
             self.rates = {key: rate for key, rate in self.rates.items() if key.startswith(HEAD)}
-        if name == "MetaSGD":
-            self.rates = dict.fromkeys(self.rates, 1.0)
         self.learner = LEARNERS[name].make(self.model, self.loss_fn, **options)
         for factor in getattr(self.learner, "factors", {}).values():
             factor.data += 0.05 * torch.randn_like(factor)
@@ -228,7 +226,13 @@ def test_under_storm_the_mean_is_variance_reduced(name, setting, engine, device)
 def test_predict_and_adapt_take_the_inner_steps_and_change_nothing(name, setting, engine, device):
     problem = Problem(name, setting, engine, device)
     tasks, lam = problem.draw(), getattr(problem.learner, "lam", 0.0)
-    expected = [t.predict(t.adapt(lam)[0]).detach() for t in problem.tasks_at(problem.weights(), 0)]
+    rule = {}
+    if name == "VFML":  # it keeps the shared gradient of its last training call
+        problem.learner.closure(tasks)()
+        problem.advance(problem.weights())
+        rule["change"] = lambda key, _, gradient: 0.25 * gradient + 0.75 * problem.shared[key]
+    runs = problem.tasks_at(problem.weights(), 0)
+    expected = [task.predict(task.adapt(lam, **rule)[0]).detach() for task in runs]
     x, y, query_x, _ = problem.items[0]
     with nothing_changes(problem.learner), torch.inference_mode():
         assert_equal(list(problem.learner.predict(tasks)), expected, TOLERANCE)

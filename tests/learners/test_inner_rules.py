@@ -131,6 +131,15 @@ def test_changes_after_construction_take_effect(name):
     assert_equal(learner(tasks), metaopt.MAML(model, F.mse_loss, 0.1)(tasks), 1e-12)
 
 
+def test_meta_sgd_is_stable_under_its_defaults():
+    learner = metaopt.MetaSGD(metaopt.models.mlp([1, 40, 40, 1]), F.mse_loss)
+    optimizer = metaopt.optim.STORMAdam(learner.parameters(), gamma=1)
+    for tasks in metaopt.data.Sinusoids(batches=2000):
+        optimizer.step(learner.closure(tasks))
+    unseen = metaopt.data.Sinusoids(batches=8, seed=1)
+    assert metaopt.evaluate(learner, unseen, F.mse_loss, inner_steps=10, progress=False).mean < 0.3
+
+
 def with_learned_scale(model, loss_fn):
     return metaopt.ProtoNet(model, readout=metaopt.nn.PrototypeHead(learn_scale=True).double())
 

@@ -122,6 +122,21 @@ def test_the_support_statistics_are_differentiated(training, readout, engine, de
     assert_gradient_is_the_slope(learner, model, images(device))
 
 
+@pytest.mark.parametrize("engine", ["batched", "convolutional"])
+def test_any_number_of_steps_may_keep_their_graphs(engine, device):
+    model = metaopt.models.conv4(1, 3, 2, image_size=16).insert(8, nn.Dropout(0.2))
+    model, tasks = model.to(device, torch.float64), images(device)
+
+    def meta_gradient(graph_memory):
+        torch.manual_seed(1)
+        options = {"inner_optimizer": "momentum", "graph_memory": graph_memory, "engine": engine}
+        loss = metaopt.MAML(model, F.cross_entropy, 0.05, 3, **options).closure(tasks)()
+        return loss, gradients_of(model)
+
+    for graph_memory in (1 << 19, 1 << 21, 1 << 30):
+        assert_equal(meta_gradient(graph_memory), meta_gradient(0), 1e-10)
+
+
 class Checkpointed(nn.Module):
     def __init__(self):
         super().__init__()

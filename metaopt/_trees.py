@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 Tree: TypeAlias = Any
+_PLAIN = int | float | str | None
 
 
 class Unstacked(list[Tree]):
-    """One tree for each task, where they differ in size."""
+    """One value for each task, where they differ in size or are not tensors."""
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
@@ -41,6 +43,30 @@ def join_trees(join: Callable[[list[Tensor]], Tensor], trees: Sequence[Tree]) ->
     """Stacks or concatenates the corresponding tensors of trees that have one structure."""
     columns = zip(*map(tensors_in, trees), strict=True)
     return replace_tensors(trees[0], [join(list(column)) for column in columns])
+
+
+def holds_objects(tree: Tree) -> bool:
+    """Whether it has a leaf that may hide tensors, such as a distribution or a cache."""
+    if isinstance(tree, Tensor):
+        return False
+    return not all(isinstance(leaf, Tensor | _PLAIN) for leaf in pytree.tree_leaves(tree))
+
+
+def join_tasks(trees: Sequence[Tree]) -> Tree:
+    """Concatenates results by task. Other leaves than tensors come from one task each."""
+
+    def join(*column: Any) -> Any:
+        if isinstance(column[0], Tensor):
+            return torch.cat(column) if len(column) > 1 else column[0]
+        is_common = isinstance(column[0], _PLAIN) and column.count(column[0]) == len(column)
+        return column[0] if is_common else Unstacked(column)
+
+    return pytree.tree_map(join, *trees)
+
+
+def select_task(tree: Tree, index: int) -> Tree:
+    """The inverse of `join_tasks`."""
+    return pytree.tree_map_only((Tensor, Unstacked), lambda leaf: leaf[index], tree)
 
 
 def signature(tree: Tree) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from metaopt._trees import Unstacked, index_tensors
+from metaopt._trees import index_tensors, select_task
 from metaopt.data.tasks import Tasks
 from metaopt.learners.base import Learner
 
@@ -93,7 +93,7 @@ _LOSS_MODULES = ("torch.nn.functional", "torch.nn.modules.loss")
 def _score(outputs: Any, tasks: Tasks, metric: Callable[[Any, Any], Tensor | float]) -> list[float]:
     scores = []
     for index in range(len(tasks)):
-        output = outputs[index] if isinstance(outputs, Unstacked) else index_tensors(outputs, index)
+        output = select_task(outputs, index)
         y = tasks.query_y
         y = y[index] if tasks.is_ragged and y is not None else index_tensors(y, index)
         score = torch.as_tensor(metric(output, y), dtype=torch.float64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import TypeAlias
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from metaopt._trees import map_tensors
 
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
-Statistics: TypeAlias = dict[BatchNorm, tuple[Tensor, Tensor]]
-"""A mean and a variance for each of some layers."""
+Statistics: TypeAlias = dict[BatchNorm, list[tuple[Tensor, Tensor]]]
+"""For each of some layers, a mean and a variance for each of its calls in a pass."""
 
 
 def norms_with_statistics(modules: Iterable[nn.Module]) -> list[BatchNorm]:
@@ -50,7 +51,7 @@ def recording_statistics(norms: Sequence[BatchNorm]) -> Iterator[Statistics]:
         x = inputs[0].to(norm.running_mean.dtype)
         mean = x.mean(dims := [0, *range(2, x.dim())], keepdim=True)
         # var_mean is several times slower on a CPU.
-        statistics[norm] = mean.flatten(), (x - mean).square().mean(dims)
+        statistics.setdefault(norm, []).append((mean.flatten(), (x - mean).square().mean(dims)))
 
     with in_mode(norms, training=True), ExitStack() as hooks:
         for norm in norms:
@@ -62,11 +63,16 @@ def recording_statistics(norms: Sequence[BatchNorm]) -> Iterator[Statistics]:
 def using_statistics(norms: Sequence[BatchNorm], statistics: Statistics) -> Iterator[None]:
     """Layers that have `statistics` use them, differentiably. None of `norms` advances."""
 
-    def tie_to_statistics(norm: BatchNorm, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    turns = {norm: cycle(calls) for norm, calls in statistics.items()}
+
+    def use_next(norm: BatchNorm, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        (x, *others), own = inputs, next(turns[norm])
+        norm.running_mean, norm.running_var = (statistic.detach() for statistic in own)
+        if not torch.is_grad_enabled():
+            return inputs
         # torch treats running statistics as constants. This map is the identity, and has the
         # derivative that is missing.
-        x, *others = inputs
-        mean, variance = (own.view(-1, *[1] * (x.dim() - 2)) for own in statistics[norm])
+        mean, variance = (statistic.view(-1, *[1] * (x.dim() - 2)) for statistic in own)
         scale = ((variance.detach() + norm.eps) / (variance + norm.eps)).sqrt()
         return torch.addcmul((mean.detach() - mean * scale).to(x), x, scale.to(x)), *others
 
@@ -74,9 +80,13 @@ def using_statistics(norms: Sequence[BatchNorm], statistics: Statistics) -> Iter
         for norm in norms:
             stack.callback(norm._buffers.update, norm._buffers.copy())
             if norm in statistics:
-                norm.running_mean, norm.running_var = (own.detach() for own in statistics[norm])
-                if torch.is_grad_enabled():
-                    stack.enter_context(norm.register_forward_pre_hook(tie_to_statistics))
+                stack.enter_context(norm.register_forward_pre_hook(use_next))
             elif norm.training:
                 norm._buffers.update(map_tensors(Tensor.clone, dict(norm._buffers)))
         yield
+
+
+def pooled(calls: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """One mean and variance for a layer's calls, as its running statistics would come to be."""
+    means, variances = zip(*calls, strict=True)
+    return torch.stack(means).mean(0), torch.stack(variances).mean(0)

@@ -6,7 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from metaopt._trees import Tree, index_tensors, map_tensors, replace_tensors, tensors_in
+from metaopt._trees import (
+    Tree,
+    holds_objects,
+    index_tensors,
+    map_tensors,
+    replace_tensors,
+    tensors_in,
+)
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
 from metaopt.engines.passes import Buffers, Passes, reaches
 from metaopt.engines.purity import expecting_purity
@@ -79,6 +86,8 @@ class BatchedPasses(Passes):
                 arguments = replace_tensors(data, tensors)
                 with VmapRepairs():
                     structure.append(function(*arguments))
+                if holds_objects(structure[0]):
+                    raise Unsupported("the model returns an object that is not a known container")
                 return tensors_in(structure[0]), tensors_in([slot.read() for slot in self._slots])
             finally:
                 for registry, name, original in self._places:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from metaopt._trees import Tree
+from metaopt._trees import Tree, holds_objects
+from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.checkpointing import may_run_again
 from metaopt.engines.deferred_norm import Deferred, NormCall, computed, pair
 from metaopt.engines.job import Chunk, Job, Unsupported
@@ -24,10 +27,24 @@ _DTYPES = (torch.float32, torch.float64)
 
 
 class ConvolutionalPasses(SinglePasses):
+    @cached_property
+    def _normalised(self) -> set[int]:
+        """The filters of the convolutions that a batch norm follows in their parent module."""
+        return {
+            id(layer.weight)
+            for module in self.job.survey.modules
+            for layer, following in pairwise(module._modules.values())
+            if isinstance(layer, nn.Conv2d)
+            and isinstance(following, BatchNorm)
+            and "weight" in layer._parameters
+        }
+
     def _call(self, function: Callable[..., Tree], *data: Tree) -> tuple[Tree, Buffers]:
         def run(*data: Tree) -> Tree:
-            with _FasterBlocks() as mode:
+            with _FasterBlocks(self._normalised) as mode:
                 result = function(*data)
+            if holds_objects(result):
+                raise Unsupported("the model returns an object that is not a known container")
             result = computed(result)
             mode.finish()
             return result
@@ -60,8 +77,9 @@ def attempt(job: Job, chunk: Chunk) -> Iterator[None]:
 class _FasterBlocks(TorchFunctionMode):
     """Activations become channels-last, which only code that reads their strides can tell."""
 
-    def __init__(self) -> None:
+    def __init__(self, normalised: set[int]) -> None:
         super().__init__()
+        self._normalised = normalised
         self._last_norm: NormCall | None = None
         self._copied: list[tuple[Tensor, int]] = []
 
@@ -100,8 +118,10 @@ class _FasterBlocks(TorchFunctionMode):
             padding = dilation
         if isinstance(padding, str) or not _are_plain(x, weight, bias):
             return None
+        geometry = Geometry(pair(stride), pair(padding), pair(dilation), groups)
+        # On a blank patch, with no bias and no norm, rounding would decide whether a ReLU opens.
         return convolution(
-            x, weight, bias, Geometry(pair(stride), pair(padding), pair(dilation), groups)
+            x, weight, bias, geometry, keeps_zeros=id(weight) not in self._normalised
         )
 
     def normalise(

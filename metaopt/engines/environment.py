@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metaopt._trees import tensors_in
+from metaopt._trees import Tree, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Chunk, Job
 from metaopt.engines.module_watch import is_watched, watches_paused
@@ -23,12 +23,30 @@ def check_tasks(tasks: object) -> None:
         )
 
 
+def check_no_gradient_is_lost(job: Job, tasks: Tasks) -> None:
+    if _has_graph(tasks.support_y) or _has_graph(tasks.query_y):
+        raise ValueError("the tasks' targets require gradients, but would get none: detach them")
+    if not job.reaches_inputs and (_has_graph(tasks.support_x) or _has_graph(tasks.query_x)):
+        raise ValueError(
+            "the tasks' inputs require gradients, but none would reach what made them: make that a "
+            "part of the model, detach them, or use learner(tasks).mean().backward()"
+        )
+
+
+def _has_graph(tree: Tree) -> bool:
+    if isinstance(tree, Tensor):
+        return tree.requires_grad
+    return tree is not None and any(tensor.requires_grad for tensor in tensors_in(tree))
+
+
 def environment(job: Job, tasks: Tasks) -> AbstractContextManager[Any]:
     """Checks the job, and switches on what its passes need."""
     check_tasks(tasks)
     if job.rates.count(None) == len(job.rates):
         raise ValueError("no parameter of the model can adapt: all are frozen or not optimized")
     for param in job.survey.params:
+        if param.is_complex() and param.requires_grad:
+            raise ValueError("complex parameters cannot be meta-learned: store them as real pairs")
         if param.device != tasks.device:
             raise ValueError(
                 f"the tasks are on device {tasks.device}, but the model has a parameter on "

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from metaopt._trees import Tree, Unstacked, map_tensors, replace_tensors, tensors_in
+from metaopt._trees import Tree, Unstacked, holds_objects, map_tensors, replace_tensors, tensors_in
 from metaopt.data.tasks import Tasks
-from metaopt.engines.batch_norm import in_mode
+from metaopt.engines.batch_norm import BatchNorm, in_mode
 from metaopt.engines.forward import Forward
 from metaopt.engines.heads import Tail
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
 from metaopt.engines.loop import SinglePasses
 from metaopt.engines.passes import Held, Passes, reaches
+from metaopt.engines.purity import expecting_purity
 from metaopt.engines.randomness import RandomState, rehearsal
 from metaopt.engines.runs import Runs
 from metaopt.engines.survey import Survey
@@ -27,15 +28,21 @@ class _Call(NamedTuple):
 
 
 @contextmanager
-def _watching(head: nn.Module) -> Iterator[list[_Call]]:
+def _watching(head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
     """Records the head's calls, and cuts the graph in front of it."""
     features: list[Tensor] = []
     calls: list[_Call] = []
     versions: list[tuple[Tensor, int]] = []
+    entries: list[None] = []  # into a tail's own nn.Sequential, and not yet out of its last layer
+    is_autocast = torch.is_autocast_enabled(device.type)
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
             raise Unsupported("the head is not called on a single tensor")
+        if isinstance(head, Tail) and not entries:
+            raise Unsupported("the model calls the layers of an nn.Sequential by itself")
+        if torch.is_autocast_enabled(device.type) != is_autocast:
+            raise Unsupported("the model switches autocast on or off")
         features.append(args[0])
         versions.append((args[0], args[0]._version))
         return (args[0].detach(),), kwargs
@@ -46,10 +53,12 @@ def _watching(head: nn.Module) -> Iterator[list[_Call]]:
         if len(features) != 1:
             raise Unsupported("a forward pass does not call the head exactly once")
         calls.append(_Call(features.pop(), output))
+        entries.clear()
         versions.append((output, output._version))
 
-    first, last = (head[0], head[-1]) if isinstance(head, Tail) else (head, head)
+    whole, first, last = (head.whole, head[0], head[-1]) if isinstance(head, Tail) else [head] * 3
     with (
+        whole.register_forward_pre_hook(lambda *_: entries.append(None)),
         first.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         last.register_forward_hook(after),
     ):
@@ -63,11 +72,18 @@ def _features(calls: list[_Call], x: Tree, outputs: Tree) -> Tensor:
     if len(calls) != 1:
         raise Unsupported("a forward pass does not call the head exactly once")
     features, output = calls.pop()
-    if [id(tensor) for tensor in tensors_in(outputs)] != [id(output)]:
+    if list(map(id, tensors_in(outputs))) != [id(output)] or holds_objects(outputs):
         raise Unsupported("the model returns more than its head's output")
     if features.shape[:1] != tensors_in(x)[0].shape[:1]:
         raise Unsupported("the head's input does not have one row for each of the model's")
     return features
+
+
+def _buffer_versions(survey: Survey) -> list[tuple[int, int]]:
+    """Batch norm's are left out, because no pass reads what another has written to them."""
+    modules = (module for module in survey.modules if not isinstance(module, BatchNorm))
+    buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    return [(id(buffer), buffer._version) for buffer in buffers if not buffer.is_inference()]
 
 
 class _Packaged(nn.Module):
@@ -95,7 +111,8 @@ class HeadSplit:
         self._job, self._head, self._forward = job, head, Forward(job)
         self._reads_queries = reads_queries
         self._indices = {id(param): index for index, param in enumerate(job.survey.params)}
-        self._survey = self._probe(SinglePasses(job, next(iter(chunk.split(1)))))
+        with expecting_purity(job.survey, chunk.tasks.device):
+            self._survey = self._probe(SinglePasses(job, next(iter(chunk.split(1)))))
         self._own = [self._indices[id(param)] for param in self._survey.params]
 
     def meta_gradient(
@@ -152,7 +169,7 @@ class HeadSplit:
         """Those of the support set and, if there is one, of the query set."""
 
         def compute(support_x: Tree, query_x: Tree) -> list[Tensor]:
-            with _watching(self._head) as calls:
+            with _watching(self._head, passes.chunk.tasks.device) as calls:
                 outputs, statistics = self._forward.support_outputs(support_x)
                 features = [_features(calls, support_x, outputs)]
                 if query_x is not None:
@@ -194,9 +211,9 @@ class HeadSplit:
         returned: list[Tree] = []
         device = passes.chunk.tasks.device
         with rehearsal(device), self._holding(Runs(passes)) as held:
-            random_state = RandomState(device)
+            random_state, buffers = RandomState(device), _buffer_versions(survey)
             with (
-                _watching(self._head) as calls,
+                _watching(self._head, passes.chunk.tasks.device) as calls,
                 survey.model.register_forward_hook(lambda *call: returned.append(call[-1])),
             ):
                 loss = self._forward.support_loss(held.support_x, held.support_y)
@@ -204,6 +221,8 @@ class HeadSplit:
             # ANIL is defined by features that are computed once. Others only gain speed from them.
             if self._job.head is None and random_state.has_drawn():
                 raise Unsupported("a pass draws random numbers")
+            if self._job.head is None and buffers != _buffer_versions(survey):
+                raise Unsupported("a pass changes a buffer")
 
             head = self._head
             if not isinstance(returned[0], Tensor):

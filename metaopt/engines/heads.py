@@ -8,6 +8,11 @@ from metaopt.engines.job import Job
 class Tail(nn.Sequential):
     """The last layers of an `nn.Sequential`. The model calls them, and never this module."""
 
+    def __init__(self, whole: nn.Module, layers: list[nn.Module]) -> None:
+        super().__init__(*layers)
+        self.whole: nn.Module
+        vars(self)["whole"] = whole  # not as a submodule
+
 
 def find_head(job: Job) -> nn.Module | None:
     """A candidate: only a pass can show whether the rest of the model comes wholly before it."""
@@ -25,7 +30,7 @@ def find_head(job: Job) -> nn.Module | None:
         if not holders:
             break
         if type(module) is nn.Sequential and holders[0] < len(children) - 1:
-            return _holding(Tail(*children[holders[0] :]), moving) if holders[0] else head
+            return _holding(Tail(module, children[holders[0] :]), moving) if holders[0] else head
         if len(holders) > 1 or (inner := _holding(children[holders[0]], moving)) is None:
             break
         module = inner

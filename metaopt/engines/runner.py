@@ -5,11 +5,12 @@ from functools import cached_property, partial
 from typing import Literal, get_args
 
 import torch
+from torch import Tensor
 
-from metaopt._trees import Tree, Unstacked, index_tensors, join_trees, tensors_in
+from metaopt._trees import Tree, Unstacked, index_tensors, join_tasks, join_trees, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines import costs, fused
-from metaopt.engines.environment import chunks, environment
+from metaopt.engines.environment import check_no_gradient_is_lost, chunks, environment
 from metaopt.engines.features import HeadSplit
 from metaopt.engines.general import GeneralEngines, Work
 from metaopt.engines.goals import Aim, aim_of
@@ -47,8 +48,8 @@ class Runner:
         check_engine(engine)
         is_differentiated = torch.is_grad_enabled()
         with environment(job, tasks):
-            if is_differentiated and not job.reaches_inputs:
-                _check_inputs_are_constant(tasks)
+            if is_differentiated:
+                check_no_gradient_is_lost(job, tasks)
             # The common case goes without the generators below.
             is_whole = not (tasks.is_ragged or job.reaches_inputs)
             if is_whole and (plan := self._fused_plan(job, method, tasks, engine)):
@@ -229,24 +230,17 @@ def _fit(runs: Runs) -> Weights:
 
 def _in_order(parts: list[tuple[Chunk, Tree]], tasks: Tasks) -> Tree:
     results = [result for _, result in parts]
-    if not tasks.is_ragged:
-        if len(results) == 1:
-            return results[0]
-        # A readout may give each task its own number of classes.
-        if len({tuple(t.shape[1:] for t in tensors_in(result)) for result in results}) == 1:
-            return join_trees(torch.cat, results)
+    # A readout may give each task its own number of classes.
+    shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(result)) for result in results}
+    if not tasks.is_ragged and len(shapes) == 1:
+        return (
+            results[0]
+            if isinstance(results[0], Tensor) and len(results) == 1
+            else join_tasks(results)
+        )
     by_place = {
         place: index_tensors(result, index)
         for chunk, result in parts
         for index, place in enumerate(chunk.places().tolist())
     }
     return Unstacked(by_place[place] for place in range(len(tasks)))
-
-
-def _check_inputs_are_constant(tasks: Tasks) -> None:
-    inputs = tensors_in(tasks.support_x) + tensors_in(tasks.query_x)
-    if any(x.requires_grad for x in inputs):
-        raise ValueError(
-            "the tasks' inputs require gradients, but none would reach what made them: make that a "
-            "part of the model, detach them, or use learner(tasks).mean().backward()"
-        )

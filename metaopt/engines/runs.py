@@ -141,12 +141,12 @@ class Runs:
 
     def step_loss(self, weights: Weights, step: int | None) -> Tensor:
         """The loss of one step's rows or, with no step, of the whole support set."""
-        with torch.no_grad(), self._pass(weights) as held:
+        with torch.no_grad(), _second_order(True), self._pass(weights) as held:
             return self._support_loss(held, step)
 
     def step_gradient(self, weights: Weights, step: int) -> Evaluated:
         """The loss of one step's rows, and its gradient by the `moving` weights."""
-        with self._pass(weights) as held:
+        with _second_order(True), self._pass(weights) as held:
             loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
             return Evaluated(loss.detach(), self.passes.gradient([loss], moving))
 
@@ -185,7 +185,7 @@ class Runs:
             if keep_path:
                 path.append(Step(weights, state, RandomState(start[0].device), []))
             keeps_graph = keep_path and steps - step <= self.job.kept_graphs
-            with _second_order(keeps_graph), self._pass(weights) as held:
+            with _second_order(keep_path), self._pass(weights) as held:
                 loss, leaves = loss_of(held, step), [held.leaves[p] for p in self.moving + staying]
                 gradient = self.passes.gradient([loss], leaves, create_graph=keeps_graph)
             if keeps_graph:
@@ -268,7 +268,10 @@ class Runs:
 
 
 def _second_order(is_needed: bool) -> AbstractContextManager[object]:
-    """Fused attention has no double backward."""
+    """Fused attention has no double backward, and draws other dropout masks than the plain one.
+
+    So a pass that a second-order one will repeat needs the plain one too.
+    """
     return sdpa_kernel(SDPBackend.MATH) if is_needed else nullcontext()
 
 

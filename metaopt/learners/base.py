@@ -9,7 +9,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from metaopt._checks import check_count, check_positive, check_seed
+from metaopt._checks import check_count, check_seed
 from metaopt._trees import Tree
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import BatchNorm, modes_restored, norms_with_statistics
@@ -31,7 +31,7 @@ from metaopt.learners.closure import (
 )
 from metaopt.learners.fitted import fitted_copy
 from metaopt.learners.oversight import Oversight
-from metaopt.learners.rates import InnerRates, rates_by_parameter
+from metaopt.learners.rates import InnerRates, checked_rate, rates_by_parameter
 from metaopt.learners.weighted import deliver_weighted
 from metaopt.weighting.combination import Weighting, check_weighting
 
@@ -105,7 +105,7 @@ class Learner(nn.Module, ABC):
         self._frozen_norms: list[BatchNorm] = []
         self._runner = Runner()
         self._oversight = Oversight()
-        Learner._job(self)  # checks the arguments
+        self._record_frozen_norms(Learner._job(self).survey.modules)  # that checks the arguments
 
     @abstractmethod
     def meta_gradient(self, runs: Runs) -> tuple[Tensor, Weights]:
@@ -194,8 +194,6 @@ class Learner(nn.Module, ABC):
     def _job(self) -> Job:
         """The inner loops that the learner's settings describe right now."""
         survey = Survey(self.model, self.loss_fn, self.readout)
-        if self.training:
-            self._record_frozen_norms(survey.modules)
         batch_size, optimizer = self.inner_batch_size, inner_optimizer_of(self.inner_optimizer)
         return Job(
             survey,
@@ -226,7 +224,7 @@ class Learner(nn.Module, ABC):
 
     def _rates(self, survey: Survey) -> list[float | None]:
         if not isinstance(self.inner_lr, Mapping) and self.readout is None:
-            rate = check_positive("inner_lr", self.inner_lr)
+            rate = checked_rate("inner_lr", self.inner_lr)
             return [rate if param.requires_grad else None for param in survey.params]
         rates = rates_by_parameter(self.model, self.inner_lr)
         if isinstance(self.loss_fn, nn.Module) and not isinstance(self.inner_lr, Mapping):
@@ -235,6 +233,8 @@ class Learner(nn.Module, ABC):
 
     def _training_job(self) -> Job:
         job = self._job()
+        if self.training:
+            self._record_frozen_norms(job.survey.modules)
         if self.training and (own := self._own_parameters()) and not is_rehearsal():
             self._oversight.check(type(self).__name__, own, job.survey.params)
         return job
@@ -245,7 +245,8 @@ class Learner(nn.Module, ABC):
 
     def _support_norms(self, survey: Survey) -> list[BatchNorm]:
         """In training mode, the layers that train. In eval mode, those that trained."""
-        return [n for n in norms_with_statistics(survey.modules) if n not in self._frozen_norms]
+        norms = norms_with_statistics(survey.modules)
+        return [n for n in norms if (n.training if self.training else n not in self._frozen_norms)]
 
     def _test_job(self, inner_steps: int | None, safeguard: bool | None = None) -> Job:
         job = self._job()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from metaopt._trees import Tree, map_tensors, replace_tensors, tensors_in
 from metaopt.data.tasks import Tasks
+from metaopt.engines.batch_norm import pooled
 from metaopt.engines.environment import chunks, environment
 from metaopt.engines.forward import Forward
 from metaopt.engines.job import Job, Weights
@@ -47,7 +48,8 @@ def fitted_copy(job: Job, task: Tasks, adapted: Weights) -> nn.Module:
             weights = tensors_in([copies.get(id(param), param) for param in params])
             with passes.holding([weight.detach() for weight in weights]) as held:
                 outputs, statistics = passes.call(Forward(job).support_outputs, held.support_x)
-            for norm, (mean, variance) in statistics.items():
+            for norm, calls in statistics.items():
+                mean, variance = pooled(calls)
                 copies |= {id(norm.running_mean): mean, id(norm.running_var): variance}
         for module in survey.modules:
             # The old weight_norm and spectral_norm leave a result that deepcopy refuses.

@@ -23,13 +23,17 @@ def key_of(name: str) -> str:
     return "/" + name.replace(".", "/")
 
 
+def checked_rate(name: str, rate: float, may_be_zero: bool = False) -> float:
+    if getattr(rate, "requires_grad", False):
+        raise ValueError(f"{name} requires a gradient, but would get none: MetaSGD learns rates")
+    return (check_non_negative if may_be_zero else check_positive)(name, rate)
+
+
 def rates_by_parameter(model: nn.Module, inner_lr: InnerRates) -> dict[int, float]:
     """The inner rate of each of the model's parameters, by its `id`."""
     pairs = named_parameters(model)
     if not isinstance(inner_lr, Mapping):
-        return dict.fromkeys(
-            (id(param) for _, param in pairs), check_positive("inner_lr", inner_lr)
-        )
+        return dict.fromkeys((id(param) for _, param in pairs), checked_rate("inner_lr", inner_lr))
     rates = dict.fromkeys((id(param) for _, param in pairs), 0.0)
     names = tuple(name for name, _ in pairs)
     for pattern, rate in inner_lr.items():
@@ -40,7 +44,7 @@ def rates_by_parameter(model: nn.Module, inner_lr: InnerRates) -> dict[int, floa
                 f"inner_lr names {pattern!r}, which matches no parameter of the model and no "
                 f"module that has one. Its parameters' names start {', '.join(names[:4])}"
             )
-        rate = check_non_negative(f"inner_lr[{pattern!r}]", rate)
+        rate = checked_rate(f"inner_lr[{pattern!r}]", rate, may_be_zero=True)
         rates.update((id(pairs[position][1]), rate) for position in matches)
     return rates
 

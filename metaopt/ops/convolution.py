@@ -32,9 +32,15 @@ class Geometry(NamedTuple):
 _KEEPS_SIZE = Geometry((1, 1), (1, 1), (1, 1), 1)
 
 
-def convolution(x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """`F.conv2d` on a batch of float32 or float64 images."""
-    y: Tensor = _Convolution.apply(x, filters, bias, geometry)  # type: ignore[no-untyped-call]
+def convolution(
+    x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry, keeps_zeros: bool = False
+) -> Tensor:
+    """`F.conv2d` on a batch of float32 or float64 images.
+
+    Winograd's rounding spreads over a tile. With `keeps_zeros`, only the derivatives use it, and a
+    patch of zeros gives exactly the bias.
+    """
+    y: Tensor = _Convolution.apply(x, filters, bias, geometry, keeps_zeros)  # type: ignore[no-untyped-call]
     return y
 
 
@@ -58,8 +64,11 @@ def _readable(images: Tensor) -> Tensor:
     return images if images.shape[1] <= _THIN_INPUTS else channels_last(images)
 
 
-def _forward(x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    if not _has_kernel(x, filters.shape[0], filters, geometry):
+def _forward(
+    x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry, keeps_zeros: bool
+) -> Tensor:
+    is_allowed = not keeps_zeros or x.shape[1] <= _THIN_INPUTS
+    if not (is_allowed and _has_kernel(x, filters.shape[0], filters, geometry)):
         return torch.conv2d(channels_last(x), filters, bias, *geometry)
     y = empty_images(x, x.shape[0], filters.shape[0], *x.shape[2:])
     _convolve(y, _readable(x), filters, None if bias is None else bias.contiguous(), False)
@@ -107,22 +116,27 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, filters: Tensor, bias: Tensor | None, geometry: Geometry
+        ctx: Any,
+        x: Tensor,
+        filters: Tensor,
+        bias: Tensor | None,
+        geometry: Geometry,
+        keeps_zeros: bool,
     ) -> Tensor:
         ctx.save_for_backward(x, filters)
         ctx.geometry = geometry
-        return _forward(x, filters, bias, geometry)
+        return _forward(x, filters, bias, geometry, keeps_zeros)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, filters), geometry = ctx.saved_tensors, ctx.geometry
-        needs_x, needs_filters, needs_bias, _ = ctx.needs_input_grad
+        needs_x, needs_filters, needs_bias, *_ = ctx.needs_input_grad
         dx = dfilters = dbias = None
         if needs_filters or needs_bias:
             dfilters, dbias = _apply(_Gradients, x, upstream, filters.detach(), geometry)
         if needs_x:
             dx = _apply(_Adjoint, upstream, filters, x.detach(), geometry)
-        return dx, dfilters, dbias if needs_bias else None, None
+        return dx, dfilters, dbias if needs_bias else None, None, None
 
 
 class _Adjoint(torch.autograd.Function):
@@ -141,7 +155,7 @@ class _Adjoint(torch.autograd.Function):
         (upstream, filters), geometry = ctx.saved_tensors, ctx.geometry
         by_upstream = by_filters = None
         if ctx.needs_input_grad[0]:
-            by_upstream = _apply(_Convolution, by_dx, filters, None, geometry)
+            by_upstream = _apply(_Convolution, by_dx, filters, None, geometry, False)
         if ctx.needs_input_grad[1]:
             by_filters, _ = _apply(_Gradients, by_dx, upstream, filters.detach(), geometry)
         return by_upstream, by_filters, None, None
@@ -165,7 +179,7 @@ class _Gradients(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             by_x = _apply(_Adjoint, upstream, by_dfilters, x.detach(), geometry)
         if ctx.needs_input_grad[1]:
-            by_upstream = _apply(_Convolution, x, by_dfilters, by_dbias, geometry)
+            by_upstream = _apply(_Convolution, x, by_dfilters, by_dbias, geometry, False)
         return by_x, by_upstream, None, None
 
 

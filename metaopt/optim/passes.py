@@ -75,6 +75,7 @@ class Bystanders(ModuleWatch):
             for module in modules
             for param in module.parameters(recurse=False)
             if param.requires_grad
+            and param.is_leaf  # functional_call puts other tensors in their place
             and id(param) not in self._claimed
             and id(param) not in self._params
         }

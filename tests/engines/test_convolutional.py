@@ -149,3 +149,13 @@ def test_auto_takes_conv4():
     x, y = torch.randn(2, 4, 1, 16, 16), torch.randint(2, (2, 4))
     learner = metaopt.Reptile(metaopt.models.conv4(1, 4, 2, 16), F.cross_entropy)
     assert learner.explain(metaopt.Tasks(x, y)).startswith("engine: convolutional")
+
+
+def test_blank_patches_leave_a_relu_shut():
+    layers = [nn.Conv2d(2, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 7 * 6, 3)).double()
+    for layer in layers[::2]:
+        nn.init.zeros_(layer.bias)
+    tasks = image_tasks("cpu")
+    found, expected = (results(metaopt.MAML, model, tasks, e) for e in ("convolutional", "loop"))
+    assert_equal(found, expected, 1e-9)

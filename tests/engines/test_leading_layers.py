@@ -74,3 +74,48 @@ def test_dropout_and_mini_batches_give_every_step_features_of_its_own():
     assert ONCE not in metaopt.MAML(model, F.mse_loss, inner_batch_size=4).explain(tasks)
     model.body.append(nn.Dropout())
     assert "draws random numbers" in metaopt.MAML(model, F.mse_loss).explain(tasks)
+
+
+class Awkward(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.layers, self.compute = small_mlp(widths=(3, 4, 4, 2))[::2], forward
+        self.normalised = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+
+    def forward(self, x):
+        return self.compute(self, x.sin())
+
+
+def calls_layers_itself(net, x):
+    first, second, third = net.layers
+    return third(second(first(x).relu()).relu())
+
+
+def leaves_weights_for_the_loss(net, x):
+    net.row_weights = x[:, :1].sigmoid()
+    return net.layers(x)
+
+
+AWKWARD = {
+    "by itself": calls_layers_itself,
+    "sets Awkward.row_weights": leaves_weights_for_the_loss,
+    "changes a buffer": lambda net, x: net.layers(net.normalised(x)),
+    "autocast": lambda net, x: torch.autocast("cpu")(net.layers)(x),
+}
+
+
+@pytest.mark.parametrize("reason", AWKWARD)
+def test_what_the_head_alone_would_not_repeat_is_run_whole(reason):
+    model, tasks = Awkward(AWKWARD[reason]).double(), random_tasks()
+
+    def results(engine):
+        own = copy.deepcopy(model)
+
+        def loss_fn(output, y):
+            return (getattr(own, "row_weights", 1) * (output - y) ** 2).mean()
+
+        learner = metaopt.MAML(own, loss_fn, {"layers.[24]": 0.1}, 2, engine=engine)
+        assert engine == "loop" or reason in learner.explain(tasks)
+        return learner.closure(tasks)(), gradients_of(own)
+
+    assert_equal(results("auto"), results("loop"), 1e-10)

@@ -259,7 +259,7 @@ def test_conv4_gives_the_same_on_both_general_engines(device):
         (lambda m: metaopt.Reptile(m, F.mse_loss)(random_batch()), TypeError, "metaopt.Tasks"),
         (
             lambda m: metaopt.Reptile(m, F.mse_loss).closure(
-                random_tasks().map(torch.Tensor.requires_grad_)
+                metaopt.Tasks(torch.ones(1, 2, 3).requires_grad_(), torch.ones(1, 2, 2))
             )(),
             ValueError,
             "detach them",

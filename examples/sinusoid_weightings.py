@@ -67,7 +67,7 @@ def tune(method, shots, args):
     choices = SHARED | METHODS[method][1]
     best = {name: values[0] for name, values in choices.items()}
     least = error(best)
-    for name, values in tqdm(choices.items(), desc=f"tune {method}, {shots} shots"):
+    for name, values in tqdm(choices.items(), desc=f"tune {method}, {shots} shots", leave=False):
         for value in values[1:]:
             if (found := error(best | {name: value})) < least:
                 best, least = best | {name: value}, found
@@ -89,22 +89,19 @@ def main():
     if min(args.steps, args.seeds, args.test_tasks) < 1:
         parser.error("--steps, --seeds and --test-tasks must be at least 1")
 
-    rows = []
+    print("Test MSE ± its standard error over the seeds, with the published figure in brackets\n")
+    print("| Shots | Method | All tasks | Worst 10% | Settings |\n|---|---|---|---|---|")
     for shots in args.shots:
         for method, published in PUBLISHED[shots].items():
             settings = tune(method, shots, args)
-            seeds = tqdm(range(args.seeds), desc=f"train {method}, {shots} shots")
+            seeds = tqdm(range(args.seeds), desc=f"train {method}, {shots} shots", leave=False)
             learners = [train(method, shots, args.steps, seed, **settings) for seed in seeds]
             scores = torch.tensor(
                 [score(each, shots, args.test_tasks, TEST_SEED) for each in learners]
             )
             chosen = ", ".join(f"{name}={value}" for name, value in settings.items())
-            rows.append([shots, method, *map(cell, scores.T, published), chosen])
-
-    print("Test MSE ± its standard error over the seeds, with the published figure in brackets\n")
-    print("| Shots | Method | All tasks | Worst 10% | Settings |\n|---|---|---|---|---|")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |")
+            cells = " | ".join(map(cell, scores.T, published))
+            print(f"| {shots} | {method} | {cells} | {chosen} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from metaopt.data.tasks import Tasks
 from metaopt.ops.library import compute_dtype
 from metaopt.ops.precision import no_autocast
 from metaopt.weighting.combination import Weighting, check_weighting, solve
-from metaopt.weighting.jacobian import gram
 from metaopt.weighting.simol import SIMOL
 
 
@@ -47,7 +46,7 @@ def backward(
     with torch.enable_grad(), no_autocast(scalars[0]):
         vector = torch.stack(scalars)
         if not isinstance(weighting, SIMOL):
-            weights = solve(weighting, gram([_jacobian(scalars, shared)])[None])[0].to(vector)
+            weights = solve(weighting, [[_jacobian(scalars, shared)]])[0].to(vector)
             vector.backward(weights, retain_graph=retain_graph)
             return weights
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from metaopt.data.tasks import Tasks
 from metaopt.engines.randomness import is_rehearsal, rehearsal
 from metaopt.ops.precision import no_autocast
-from metaopt.weighting.jacobian import Jacobian, gram, weigh
+from metaopt.weighting.jacobian import Jacobian, first_part, gram, weigh
 from metaopt.weighting.simol import SIMOL
 from metaopt.weighting.solver import Solver
 
@@ -32,11 +32,13 @@ def check_weighting(weighting: object) -> None:
             "weighting must be one of metaopt.weighting's, or a function from a Gram matrix to "
             f"weights, not {weighting!r}"
         )
-    # An aggregator maps a square matrix to a vector too, but not to weights.
-    for base in type(weighting).__mro__:
-        if base.__name__ == "Aggregator" and base.__module__.startswith("torchjd."):
-            name = type(weighting).__name__
-            raise TypeError(f"TorchJD's {name} is an aggregator: pass a weighting, {name}Weighting")
+    # These map a square matrix to a vector too, but would take it for the gradients themselves.
+    kind = type(weighting)
+    bases = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("torchjd.")}
+    if "Aggregator" in bases:
+        raise TypeError(f"this is an aggregator: pass TorchJD's {kind.__name__}Weighting instead")
+    if "ExcessMTLWeighting" in bases:
+        raise TypeError("TorchJD's ExcessMTLWeighting does not work from a Gram matrix")
 
 
 def combine(
@@ -46,9 +48,9 @@ def combine(
 
     Also returns the call that lets SIMOL advance, unless its flag says that the step was skipped.
     """
-    with no_autocast(next(part for part in jacobians[0] if part is not None)):
+    with no_autocast(first_part(jacobians[0])):
         if not isinstance(weighting, SIMOL):
-            weights = solve(weighting, torch.stack(list(map(gram, jacobians))), may_learn)
+            weights = solve(weighting, jacobians, may_learn)
             return [weigh(*pair)[0] for pair in zip(jacobians, weights, strict=True)], _nothing
         proposal = weighting.propose(tasks)
         current, products = weigh(jacobians[0], proposal.weights, has_products=may_learn)
@@ -56,12 +58,16 @@ def combine(
         return [current, *previous], partial(proposal.learn, products) if may_learn else _nothing
 
 
-def solve(weighting: GramWeighting, grams: Tensor, may_learn: bool = True) -> Tensor:
-    """The weights for each point's Gram matrix, all with the same random draws."""
+def solve(
+    weighting: GramWeighting, jacobians: Sequence[Jacobian], may_learn: bool = True
+) -> Tensor:
+    """The weights for each point's gradients, all with the same random draws."""
+    grams = torch.stack([gram(jacobian) for jacobian in jacobians])
     if isinstance(weighting, Solver):
         weights: Tensor = weighting(grams)
         return weights
-    # Another library's weighting may raise on a step that has to be skipped, or remember it.
+    grams = grams.to(first_part(jacobians[0]))  # as other libraries' weightings expect
+    # One of those may raise on a step that has to be skipped, or remember it.
     if not grams.isfinite().all():
         return torch.full_like(grams[:, 0], math.nan)
     previous = []

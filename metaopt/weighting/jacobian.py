@@ -15,6 +15,10 @@ _BLOCK = 1 << 18  # values widened at a time on a CPU, so that they stay in its 
 _ACCELERATOR_BLOCK = 1 << 25
 
 
+def first_part(jacobian: Jacobian) -> Tensor:
+    return next(part for part in jacobian if part is not None)
+
+
 def gram(jacobian: Jacobian) -> Tensor:
     """The inner products, in float64: float32 would overflow, and lose a short MGDA direction."""
     matrices = [part.reshape(len(part), -1) for part in jacobian if part is not None]

@@ -49,7 +49,7 @@ class SIMOL(nn.Module):
             none, from `summarize(tasks)`. r is a softplus of the score, shifted so that 0 gives 1.
             The default is a small MLP that always reads the summary.
         table: Instead of a network, one free score for each of this many `tasks.ids`.
-        lr: The network's learning rate. It can be set at any time.
+        lr: The network's learning rate. By default 1e-3, or 1e-2 for a table.
         penalty: How firmly mean(r) is held at 1. It settles within about 1 / penalty of that.
 
     Example:
@@ -105,15 +105,7 @@ class SIMOL(nn.Module):
                 self.to(tasks.device, dtype)
             with no_autocast(self.scale), _copied_buffers(self.network) as buffers:
                 scores = self.network(self._inputs(tasks))
-            if not isinstance(scores, Tensor) or scores.shape not in (
-                (len(tasks),),
-                (len(tasks), 1),
-            ):
-                found = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-                raise ValueError(
-                    f"SIMOL's network must give one score for each of {len(tasks)} tasks, "
-                    f"not {found}"
-                )
+            _check_scores(scores, len(tasks))
             r = F.softplus(scores.flatten() + _SOFTPLUS_OF_ONE)
         return Proposal(r.detach() / len(r), partial(self._learn, r, buffers))
 
@@ -130,7 +122,7 @@ class SIMOL(nn.Module):
             given = tasks.features if self._reads_features else None
             inputs = summarize(tasks) if given is None else given
         elif _are_ids(tasks) and not self._reads_features:
-            inputs = describe_ids(tasks, len(tasks))
+            inputs = describe_ids(tasks)
         elif self._reads_features or tasks.shape[1:] == (SUMMARY_WIDTH,):
             inputs = tasks
         else:
@@ -170,6 +162,12 @@ class SIMOL(nn.Module):
             self.adam.step(params, dict(zip(trained, gradients, strict=True)), self.lr, fault)
             for kept, new in ((self.scale, scale), (self.steps, steps), *buffers.items()):
                 kept.copy_(new if fault.is_cpu else torch.where(fault != 0, kept, new))
+
+
+def _check_scores(scores: object, tasks: int) -> None:
+    found = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+    if found not in ((tasks,), (tasks, 1)):
+        raise ValueError(f"the network must give one score for each of {tasks} tasks, not {found}")
 
 
 def _are_ids(tensor: Tensor) -> bool:

@@ -14,6 +14,7 @@ SUMMARY_WIDTH = 16
 """The number of columns that `summarize` gives."""
 
 _MOST_COLUMNS = 64  # wider rows are averaged down to this, and labels are folded into it
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 def summarize(tasks: Tasks) -> Tensor:
@@ -42,10 +43,10 @@ def summarize(tasks: Tasks) -> Tensor:
     return summary
 
 
-def describe_ids(ids: Tensor, count: int) -> Tensor:
-    """Stands in for the summary of `count` tasks that have only numbers: a cosine basis."""
+def describe_ids(ids: Tensor) -> Tensor:
+    """Stands in for the summary of tasks that have only numbers: waves that never repeat."""
     waves = torch.arange(1, SUMMARY_WIDTH + 1, dtype=torch.float32, device=ids.device)
-    return torch.cos((ids[:, None] + 0.5) * waves * (math.pi / count))
+    return torch.cos((ids[:, None] + 0.5) * waves * _GOLDEN_ANGLE)
 
 
 def _describe(x: Tree, y: Tree) -> list[Tensor]:

@@ -107,6 +107,13 @@ def test_torchjd_weightings_plug_in(name):
     assert_weighs(build("MAML"), class_tasks(), getattr(aggregation, f"{name}Weighting")())
 
 
+def test_a_function_receives_the_gram_matrix_in_the_gradients_dtype():
+    learner, tasks = build("MAML").float(), class_tasks().to(torch.float32)
+    jacobian = task_gradients(learner, tasks)[1]
+    learner.closure(tasks, lambda gram: gram @ torch.ones(4))()
+    assert_equal(flat_gradient(learner), jacobian.sum(0) @ jacobian.T @ jacobian, 1e-5)
+
+
 @EVERY_WEIGHTING
 @pytest.mark.parametrize("engine", ENGINES)
 def test_storm_follows_its_definition(make, engine, device):
@@ -241,6 +248,7 @@ def test_what_is_no_weighting_is_named():
         (MGDA, r"MGDA\(\)"),
         ("mgda", "Gram matrix"),
         (aggregation.MGDA(), "MGDAWeighting"),
+        (aggregation.ExcessMTLWeighting(), "does not work from a Gram"),
     ):
         with pytest.raises(TypeError, match=advice):
             build("MAML").closure(class_tasks(), weighting)

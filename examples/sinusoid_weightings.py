@@ -17,6 +17,7 @@ from metaopt.data import Sinusoids
 from metaopt.weighting import MGDA, SIMOL, CAGrad
 
 TASKS, QUERIES, INNER_STEPS = 100, 10, 5
+LONGEST_GRADIENT = 10.0  # unclipped, a rare exploding inner loop decides the comparison
 TUNING_SEED, VALIDATION_SEED, TEST_SEED = 1000, 1001, 1002
 
 # The first value of each setting is where the search starts.
@@ -43,10 +44,13 @@ def train(method, shots, steps, seed, lr, inner_lr, **own):
     torch.manual_seed(seed)
     learner = metaopt.MAML(metaopt.models.mlp([1, 40, 40, 1]), F.mse_loss, inner_lr, INNER_STEPS)
     weighting = METHODS[method][0](**own)
-    optimizer = torch.optim.Adam(learner.parameters(), lr, fused=True)
+    params = list(learner.parameters())
+    optimizer = torch.optim.Adam(params, lr, fused=True)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for tasks in batches(shots, QUERIES, TASKS, steps, seed):
-        optimizer.step(learner.closure(tasks, weighting=weighting))
+        learner.closure(tasks, weighting=weighting)()
+        torch.nn.utils.clip_grad_norm_(params, LONGEST_GRADIENT, foreach=True)
+        optimizer.step()
         scheduler.step()
     return learner
 
@@ -82,7 +86,8 @@ def cell(values, published):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shots", type=int, nargs="+", choices=PUBLISHED, default=[5, 2])
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--test-tasks", type=int, default=3000)
     args = parser.parse_args()
@@ -92,7 +97,7 @@ def main():
     print("Test MSE ± its standard error over the seeds, with the published figure in brackets\n")
     print("| Shots | Method | All tasks | Worst 10% | Settings |\n|---|---|---|---|---|")
     for shots in args.shots:
-        for method, published in PUBLISHED[shots].items():
+        for method in args.methods:
             settings = tune(method, shots, args)
             seeds = tqdm(range(args.seeds), desc=f"train {method}, {shots} shots", leave=False)
             learners = [train(method, shots, args.steps, seed, **settings) for seed in seeds]
@@ -100,7 +105,7 @@ def main():
                 [score(each, shots, args.test_tasks, TEST_SEED) for each in learners]
             )
             chosen = ", ".join(f"{name}={value}" for name, value in settings.items())
-            cells = " | ".join(map(cell, scores.T, published))
+            cells = " | ".join(map(cell, scores.T, PUBLISHED[shots][method]))
             print(f"| {shots} | {method} | {cells} | {chosen} |", flush=True)
 
 

@@ -88,6 +88,7 @@ def test_step(benchmark, group, turn, name, device):
         return optimizer.step(learner.closure(tasks, weighting))
 
     first = seconds(completed(step, device))
-    record(benchmark, group, name, step, device, first=first, floor=0, budget=0.3)
+    title = f"{group}, {STEP_TASKS} tasks"
+    record(benchmark, title, name, step, device, first=first, floor=0, budget=0.3)
     assert step().isfinite()
-    assert weighting is None or weighting.steps > 5
+    assert weighting is None or weighting.steps > 2

@@ -8,7 +8,7 @@ demo: setup
 	$(BIN)/python examples/sinusoid.py
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 8
 
 lint: setup
 	$(BIN)/ruff check .

@@ -89,6 +89,8 @@ def is_wide(weight: Tensor, rows: int) -> bool:
 
 def check_factoring_pays(job: Job, chunk: Chunk, factored: Collection[int] | None = None) -> None:
     """Before `factored` is known, it is every matrix that could be."""
+    if not job.steps:
+        return
     params = job.survey.params
     moving = [index for index, rate in enumerate(job.rates) if rate]
     if factored is None:
@@ -101,9 +103,8 @@ def check_factoring_pays(job: Job, chunk: Chunk, factored: Collection[int] | Non
 def factored(job: Job, footprint: Footprint, indices: Collection[int]) -> Footprint:
     """The factors, and an unrolled graph, are a few times each step's activations."""
     dense = [job.survey.params[i] for i, rate in enumerate(job.rates) if rate and i not in indices]
-    return Footprint(
-        job.steps * sum(p.nbytes for p in dense), 2 * job.steps * footprint.activations
-    )
+    weights = job.steps * sum(param.nbytes for param in dense)
+    return Footprint(weights, 2 * max(1, job.steps) * footprint.activations)
 
 
 def check_footprint_pays(chunk: Chunk, footprint: Footprint) -> None:

@@ -3,6 +3,7 @@
 After some SGD steps, such a layer's weight is W - rate * sum of (output gradients)^T (inputs). All
 tasks share one large product with W, and each adds a small correction from its own factors. What
 else adapts is batched as usual. The steps are unrolled, so autograd gives the second order.
+With no steps, as in ProtoNet, every weight is shared.
 """
 
 from collections import Counter
@@ -46,7 +47,7 @@ class Plan(NamedTuple):
 def check_applies(job: Job, goal: Goal | None) -> Goal:
     if goal is None or goal not in _GOALS or job.subspaces is not None:
         raise Unsupported("it does not know this learner's rule")
-    if job.rule != PLAIN_SGD or job.safeguard or not job.steps:
+    if job.rule != PLAIN_SGD or job.safeguard:
         raise Unsupported("it needs inner steps of plain SGD")
     if job.per_task and goal is not Goal.QUERY_OUTPUTS:
         raise Unsupported("it never forms a single task's meta-gradient")
@@ -59,6 +60,8 @@ def check_applies(job: Job, goal: Goal | None) -> Goal:
 
 def plan(job: Job, goal: Goal, chunk: Chunk, pays: Callable[[Tensor, int], bool]) -> Plan:
     """Factors each weight that only linear layers read, if that `pays` for so many rows in all."""
+    if not job.steps:
+        return Plan(goal, [])
     params = job.survey.params
     matrices = {id(p): i for i, p in enumerate(params) if job.rates[i] and p.dim() == 2}
     with attempt(job, chunk), rehearsal(chunk.tasks.device), torch.no_grad():
@@ -83,7 +86,10 @@ class _UnrolledPasses(BatchedPasses):
     """One point. Only what adapts and is not factored differs between the runs."""
 
     def __init__(self, job: Job, point: int, chunk: Chunk, factored: set[int]) -> None:
-        rates = [rate if rate and i not in factored else None for i, rate in enumerate(job.rates)]
+        rates = [
+            rate if rate and job.steps and index not in factored else None
+            for index, rate in enumerate(job.rates)
+        ]
         super().__init__(replace(job, rates=rates, points=[job.points[point]]), chunk)
         self.common = {
             index: self._shared[param].requires_grad_()
@@ -111,8 +117,9 @@ class _Trajectories:
     def outcome(self) -> Outcome:
         goal, passes = self._plan.goal, self._passes
         losses = [self._step(step) for step in range(self._job.steps)]
-        loss = losses[-1]
-        if goal is not Goal.INNER_GRADIENT:
+        if goal is Goal.INNER_GRADIENT:
+            loss = losses[-1]
+        else:
             loss = self._on_queries(self._forward.query_loss, 4)
             dense = self._start if goal is Goal.META_GRADIENT else self._weights
             self._totals = self._gradient(loss, [*dense, *passes.common.values()])

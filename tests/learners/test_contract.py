@@ -68,7 +68,11 @@ def cases(settings):
 
 
 def low_rank_cases(settings):
-    return [(name, own, "low-rank") for name in ("Reptile", "FOMAML", "MAML") for own in settings]
+    return [
+        (name, own, "low-rank")
+        for name in ("Reptile", "FOMAML", "MAML", "ProtoNet")
+        for own in settings
+    ]
 
 
 class Problem:

@@ -76,6 +76,8 @@ def choose_recipe(args: argparse.Namespace) -> Recipe:
     if args.variance_reduction:  # two gradients a step, so half the steps fit in the same time
         recipe = dataclasses.replace(recipe, steps=recipe.steps // 2)
     given = {name: value for name, value in vars(args).items() if value is not None}
+    if args.inner_steps is not None:  # never score with fewer steps than were trained with
+        given.setdefault("test_steps", max(recipe.test_steps, args.inner_steps))
     return dataclasses.replace(recipe, **{k: v for k, v in given.items() if k in vars(recipe)})
 
 

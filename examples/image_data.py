@@ -14,8 +14,9 @@ import math
 import os
 import sys
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,11 @@ from tqdm import tqdm
 
 from metaopt.data import Episodes, split_classes
 
-SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "validation"), "valid")
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 OMNIGLOT_SPLITS = {"images_background": "train", "images_evaluation": "test"}
 HELD_OUT = {"test": 0.2, "valid": 0.1}
 SCORED_QUERIES = 5
@@ -132,7 +137,9 @@ def _read_arrays(path: Path, size: int | None) -> tuple[np.ndarray, ...]:
     size = size or min(pixels.shape[1:3])
     if pixels.shape[1:3] != (size, size):
         pixels = np.stack([_square(Image.fromarray(image.squeeze()), size) for image in pixels])
-    return pixels, labels, np.array([SPLITS[part.lower()] for part in parts])
+    parts = np.array([SPLITS[part.lower()] for part in parts])
+    _check_disjoint(path, parts, labels)
+    return pixels, labels, parts
 
 
 def _read_folder(root: Path, size: int | None) -> tuple[np.ndarray, ...]:
@@ -150,6 +157,7 @@ def _read_folder(root: Path, size: int | None) -> tuple[np.ndarray, ...]:
     parts, labels = map(np.array, zip(*places.values(), strict=True))
     if not is_omniglot:
         _check_disjoint(root, parts, labels)
+        _check_no_hidden_splits(root, labels)
     mode, size = ("L", size or 28) if is_omniglot else ("RGB", size or 32)
     progress = tqdm(places, desc="read", leave=False, disable=None)
     pixels = np.stack([_square(_read_image(root / file).convert(mode), size) for file in progress])
@@ -189,8 +197,22 @@ def _check_disjoint(root: Path, parts: np.ndarray, labels: np.ndarray) -> None:
         if first_seen.setdefault(label, part) != part:
             raise ValueError(
                 f"{root} has the class {label!r} under both {first_seen[label]} and {part}, but "
-                "few-shot tests need unseen classes: pass one of those folders, and it is split"
+                "few-shot tests need unseen classes: give one of those parts, and it is split"
             )
+
+
+def _check_no_hidden_splits(root: Path, labels: np.ndarray) -> None:
+    """Folders that divide each class's images would pass for different classes."""
+    children = defaultdict(set)
+    for label in map(PurePosixPath, np.unique(labels)):
+        children[label.parent].add(label.name.lower())
+    first, *others = children.values()
+    are_copies = len(others) <= 2 and first in others
+    if others and (are_copies or any(len(own & SPLITS.keys()) > 1 for own in children.values())):
+        raise ValueError(
+            f"the folders of {root} seem to divide each class's images, but few-shot tests need "
+            "unseen classes: put each class in one folder, and the classes are split"
+        )
 
 
 def _read_image(file: Path) -> Image.Image:
@@ -203,7 +225,10 @@ def _read_image(file: Path) -> Image.Image:
     if image.mode == "F":
         raise ValueError(f"{file} has floating-point pixels, of unknown range: save it as 8 bits")
     if image.mode.startswith("I"):  # convert() would clip 16-bit values at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        if 0 < values.max() < 1 << 12 or values.max() >> 16:
+            raise ValueError(f"{file} has integer pixels of unknown range: save it as 8 bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -134,6 +134,8 @@ def _as_array(values: ArrayLike) -> NDArray[Any]:
 def _members_by_class(
     labels: NDArray[Any], classes: ArrayLike | None
 ) -> dict[Any, NDArray[np.intp]]:
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise ValueError(f"{np.isnan(labels).sum()} labels are NaN: leave those examples out")
     order = np.argsort(labels, kind="stable")
     distinct, starts = np.unique(labels[order], return_index=True)
     members = dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))

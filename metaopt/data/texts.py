@@ -32,12 +32,13 @@ def checked_texts(name: str, texts: Any) -> list[str]:
 
 def as_labels(name: str, y: Any) -> Tensor:
     try:
-        return torch.as_tensor(y)
+        labels = torch.as_tensor(y.to_numpy(copy=True) if hasattr(y, "iloc") else y)  # pandas
     except (RuntimeError, TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be numbers, as a tensor or in lists. Number each task's classes from 0, "
             "and give their names as classes="
         ) from error
+    return labels if labels.is_floating_point() else labels.long()
 
 
 def checked_text_set(name: str, x: Any, y: Any) -> tuple[list[list[str]], Tensor | None]:

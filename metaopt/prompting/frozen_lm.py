@@ -110,8 +110,18 @@ class FrozenLM(nn.Module):
                 "so it cannot take a soft prompt"
             )
         # Convolutions and Fourier transforms over the sequence ignore the attention mask.
-        self.can_pad = is_right(_called_states, padding=2)
+        self.can_pad = is_right(_called_states, padding=2) and self._ignores_padding(sample)
         self.is_packed = can_pack(self.encoder.config) and is_right(packed_states)
+
+    def _ignores_padding(self, sample: Tokens) -> bool:
+        """Passes of one shape round alike, so this test stays sharp in a half type."""
+        last = sample.lengths - 1
+
+        def state(padding: int) -> Tensor:
+            tokens = sample._replace(ids=F.pad(sample.ids, (0, 2), value=padding))
+            return _called_states(self.encoder, self._embed(tokens, None), tokens.lengths, last)
+
+        return torch.equal(state(0), state(int(sample.ids[0, sample.mask_at])))
 
     def _choose_head(self, model: Any, output_type: type, state: Tensor, logits: Tensor) -> None:
         for is_narrow in (True, False):

@@ -1,6 +1,7 @@
 """The hard verbalizer's table: which tokens stand for which class."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -23,7 +24,11 @@ def word_tokens(tokenizer: Any, words: Words) -> list[list[int]]:
     for word, tokens in zip(listed, spelled, strict=True):
         if not tokens or tokenizer.unk_token_id in tokens:
             raise ValueError(f"the tokenizer cannot spell the word {word!r}")
-    return spelled
+    # SentencePiece may give the space a token of its own, whose logit says nothing of the word.
+    return [
+        tokens[1:] if len(tokens) > 1 and not tokenizer.decode(tokens[:1]).strip() else tokens
+        for tokens in spelled
+    ]
 
 
 class LabelWords(nn.Module):
@@ -37,7 +42,7 @@ class LabelWords(nn.Module):
 
     def __init__(self, tokenizer: Any, label_words: WordsByClass) -> None:
         super().__init__()
-        if isinstance(label_words, str) or not len(label_words):
+        if isinstance(label_words, str | Set) or not len(label_words):
             raise ValueError(f"label_words must give the words of each class, not {label_words!r}")
         by_class = label_words if isinstance(label_words, Mapping) else dict(enumerate(label_words))
         self._rows = {label: row for row, label in enumerate(by_class)}
@@ -55,7 +60,8 @@ class LabelWords(nn.Module):
     def rows_of(self, classes: Iterable[Hashable] | None) -> list[int]:
         """Where these classes, or else all of them, are in the table."""
         if classes is None:
-            return list(self._rows.values())
+            is_numbered = all(isinstance(label, Integral) for label in self._rows)
+            classes = range(len(self._rows)) if is_numbered else self._rows
         try:
             return [self._rows[label] for label in classes]
         except KeyError as error:

@@ -1,6 +1,7 @@
 """A prompt pool in front of a frozen language model: the model that `MetaPrompter` adapts."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from metaopt.data.tasks import Tasks
 from metaopt.data.texts import checked_texts
 from metaopt.nn.prompt_pool import PromptPool
 from metaopt.prompting.label_words import Words, word_tokens
-from metaopt.prompting.reader import Reader, Reading
+from metaopt.prompting.reader import Reader, Reading, without_half_types
 from metaopt.prompting.template import Tokens
 
 Inputs: TypeAlias = dict[str, Tensor]
@@ -93,7 +94,7 @@ class PromptedModel(nn.Module):
         if classes is not None:
             if labels.is_cpu and (largest := int(labels.max())) >= len(classes):
                 raise ValueError(f"a task has the label {largest}, but only the classes {classes}")
-        elif words and not set(labels.tolist()) >= set(rows := words.rows_of(None)):
+        elif words and {y for y in labels.tolist() if y >= 0} != set(rows := words.rows_of(None)):
             raise ValueError(
                 f"label_words has {len(rows)} classes, but a task has the labels "
                 f"{labels.unique().tolist()}: say which classes they stand for, with classes="
@@ -109,7 +110,7 @@ class PromptedModel(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.reader.convert(fn)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(partial(without_half_types, fn), recurse)  # type: ignore[no-untyped-call]
 
 
 class TextClassifier(nn.Module):

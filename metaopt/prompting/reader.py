@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -104,8 +105,9 @@ class Reader:
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """Follows `Module.to` and its like."""
         before = self.device, self.lm.embedding.weight.dtype
-        for module in filter(None, (self.lm, self.label_words)):
-            module._apply(function)
+        self.lm._apply(function)  # type: ignore[no-untyped-call]
+        if self.label_words is not None:
+            self.label_words._apply(partial(without_half_types, function))  # type: ignore[no-untyped-call]
         if before != (self.device, self.lm.embedding.weight.dtype):
             self._queries = {}
 
@@ -116,6 +118,13 @@ class Reader:
         twin = copy.copy(self)
         twin.lm, twin.label_words = copy_sharing((self.lm, self.label_words), self.lm, {})
         return twin
+
+
+def without_half_types(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Applies a conversion, with float32 for a half type, in which small updates would vanish."""
+    converted = function(tensor)
+    is_half = converted.is_floating_point() and converted.element_size() < 4
+    return tensor.to(converted.device, torch.float32) if is_half else converted
 
 
 def _check_masked_lm(model: Any, tokenizer: Any) -> None:

@@ -24,6 +24,24 @@ def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     tokens: list[list[int]] = tokenizer(
         list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False
     )["input_ids"]
+    # SentencePiece holds the mask among its ordinary pieces too.
+    return [
+        [tokenizer.unk_token_id if t == tokenizer.mask_token_id else t for t in own]
+        for own in tokens
+    ]
+
+
+def _literal_tokens(tokenizer: Any, literal: str, follows_slot: bool) -> list[int]:
+    """Those of a template's own words, which may name special tokens such as `[SEP]`."""
+    if tokenizer.mask_token in literal:
+        raise ValueError(f"template must mark the mask as {{mask}}, not {tokenizer.mask_token}")
+    alone, word, joined = tokenizer([literal, "a", "a" + literal], add_special_tokens=False)[
+        "input_ids"
+    ]
+    # On its own, SentencePiece would put a space in front of a full stop.
+    tokens: list[int] = (
+        joined[len(word) :] if follows_slot and joined[: len(word)] == word else alone
+    )
     return tokens
 
 
@@ -41,7 +59,10 @@ class Template:
 
         # Byte-level tokenizers make a space a part of the next word, so it goes with the slot.
         pieces = re.split(r"\s*(\{(?:text|prompt|mask)\})", pattern)
-        self._slots, self._literals = pieces[1::2], tokenize(tokenizer, pieces[::2])
+        self._slots = pieces[1::2]
+        self._literals = [
+            _literal_tokens(tokenizer, own, i > 0) for i, own in enumerate(pieces[::2])
+        ]
         self._text_prefix = " " if re.search(r"\s\{text\}", pattern) else ""
         framed = tokenizer(tokenizer.mask_token)["input_ids"]
         middle = framed.index(tokenizer.mask_token_id)

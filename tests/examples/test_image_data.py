@@ -156,3 +156,26 @@ def test_arrays_that_cannot_serve_are_refused(load, tmp_path, change, message):
     np.savez(tmp_path / "set.npz", **{k: v for k, v in arrays.items() if v is not None})
     with pytest.raises(ValueError, match=message):
         load(tmp_path / "set.npz")
+
+
+@pytest.mark.parametrize(
+    "layout", ["{part}ing/{name}/0.png", "seg_{part}/{name}/0.png", "{name}/{part}/0.png"]
+)
+def test_a_class_whose_images_are_divided_is_refused(layout, load, tmp_path):
+    names = [layout.format(part=part, name=name) for part in ("train", "test") for name in "abcde"]
+    with pytest.raises(ValueError, match="need unseen classes"):
+        load(write(tmp_path, *names))
+
+
+def test_arrays_that_are_split_by_rows_are_refused(load, tmp_path):
+    images, split = np.zeros((10, 4, 4), np.uint8), np.repeat(["train", "test"], 5)
+    np.savez(tmp_path / "set.npz", images=images, label=np.arange(10) % 5, split=split)
+    with pytest.raises(ValueError, match="need unseen classes"):
+        load(tmp_path / "set.npz")
+
+
+def test_a_wide_type_that_holds_few_bits_is_refused(load, tmp_path):
+    write(tmp_path, *(f"{name}/0.png" for name in "abc"))
+    Image.fromarray(PICTURE.astype(np.uint16)).save(tmp_path / "a/1.png")
+    with pytest.raises(ValueError, match="unknown range"):
+        load(tmp_path)

@@ -366,3 +366,36 @@ def test_other_learners_refuse_strings():
 def test_importing_metaopt_does_not_import_transformers():
     code = "import sys, metaopt; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_numbered_label_words_go_by_their_numbers():
+    def predict(words):
+        torch.manual_seed(0)
+        tasks = Tasks([["play music", "rain"]], [[0, 1]], [["the weather"]])
+        return build(words=words)[0].predict(tasks)
+
+    assert_close(predict({1: "rain", 0: "music"}), predict(["music", "rain"]), **EXACT)
+    with pytest.raises(ValueError, match="no entry for class 0"):
+        predict({1: "music", 2: "rain"})
+    with pytest.raises(ValueError, match="must give the words"):
+        predict({"music", "rain"})
+
+
+def test_casting_to_a_half_type_leaves_the_pool_in_float32():
+    learner, _ = build(dtype=torch.float32)
+    keys = learner.pool.keys.detach().clone()
+    assert learner.to(torch.bfloat16).closure(batch())().isfinite()
+    assert_close(learner.pool.keys.detach(), keys, rtol=0, atol=0)
+
+
+def test_a_template_may_name_special_tokens_other_than_the_mask():
+    template = build(template="{text} [SEP] {prompt} {mask}")[0].model.reader.template
+    ids = template(["rain"], with_prompt=False, device="cpu").ids[0, :5]
+    assert wordpiece().convert_ids_to_tokens(ids) == ["[CLS]", "rain", "[SEP]", "[MASK]", "[SEP]"]
+    with pytest.raises(ValueError, match="must mark the mask"):
+        build(template="{text} [MASK] {prompt} {mask}")
+
+
+def test_bfloat16_does_not_hide_that_padding_changes_a_model():
+    options = {"dtype": torch.bfloat16, "template": "{mask} music: {prompt} {text}"}
+    assert not build("convbert", **options)[0].model.reader.lm.can_pad

@@ -102,7 +102,7 @@ struct TaskRun {
       mlp.backward(loop.batch_rows, layout.stepped, {kNoCopy, kNoCopy, layout.gradient});
       step_each_weight(layout.stepped, layout.target, false, damping);
       const T trial_loss = loss_at(layout.target, true);
-      is_kept = trial_loss <= loss;
+      is_kept = trial_loss <= loss || loss != loss;  // a NaN in the data must reach the result
       loss = trial_loss;
       is_kept ? keep(layout.target) : void(damping /= 2);
     }

@@ -134,7 +134,8 @@ struct MlpSubspaces {
     run.expand(coordinates + (first_run(place, task) + best) * rule.dim, layout.stepped);
     const Prediction<T> found = run.forward(tasks.query, 1).prediction;
     mlp.team.for_each(found.rows, found.cols, [&](int row, int col) {
-      values[(task * found.rows + row) * found.cols + col] = found.outputs(row, col);
+      values[(task * found.rows + row) * found.cols + col] =
+          least < T(INFINITY) ? found.outputs(row, col) : T(NAN);
     });
   }
 

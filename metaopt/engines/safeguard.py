@@ -31,6 +31,7 @@ def adapt_safely(runs: Runs) -> Weights:
         random_state.restore()
         trial_loss = runs.step_loss(trial, step)
         is_kept = trial_loss + _pull(runs, trial) <= loss + _pull(runs, weights)
+        is_kept |= loss.isnan()  # a NaN in the data must reach the result
         for position in runs.moving:
             own = trial[position]
             trial[position] = torch.where(_by_run(is_kept, own), own, weights[position])

@@ -28,9 +28,10 @@ def model_job(job: Job, copies: int = 1) -> Job:
 
 
 def best_of(support_losses: Tensor, coordinates: Tensor) -> Weights:
-    """Each task's subspace with the lowest finite loss, and its coordinates in that."""
+    """Each task's subspace with the lowest finite loss, and its coordinates in that, or NaN."""
     best = support_losses.nan_to_num(torch.inf, torch.inf, torch.inf).argmin(-1)
-    return [best, coordinates.take_along_dim(best[..., None, None], -2).squeeze(-2)]
+    chosen = coordinates.take_along_dim(best[..., None, None], -2).squeeze(-2)
+    return [best, chosen.where(support_losses.isfinite().any(-1, keepdim=True), torch.nan)]
 
 
 def weights_at(job: Job, best: Tensor, coordinates: Tensor) -> Weights:

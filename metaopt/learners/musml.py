@@ -15,7 +15,7 @@ from metaopt.engines.subspaces import Contest
 from metaopt.engines.task_loss import LossFunction
 from metaopt.learners.base import Learner, Options
 from metaopt.learners.rates import InnerRates, key_of, named_parameters, rates_by_parameter
-from metaopt.learners.subspace_bases import initial_bases
+from metaopt.learners.subspace_bases import initial_bases, keep_padding_rows
 from metaopt.ops.mlp import Goal
 from metaopt.ops.precision import working_dtype
 
@@ -101,7 +101,9 @@ class MUSML(Learner):
                 f"preconditioner must be one of {get_args(PreconditionerChoice)} or None, not "
                 f"{preconditioner!r}"
             )
-        self.temperature, self.anneal_steps = temperature, anneal_steps
+        self._anneal_steps: int | None = None
+        self.temperature = _checked_temperature(temperature)
+        self.anneal_steps = anneal_steps
         self.first_order, self.safeguard_training = first_order, safeguard_training
 
         rates = rates_by_parameter(model, inner_lr)
@@ -113,6 +115,9 @@ class MUSML(Learner):
             raise ValueError("the model has lazy parameters: call it once before building MUSML")
         weights = [param.detach() for param in chosen.values()]
         bases = initial_bases(weights, count, dim, check_positive("spread", spread))
+        keep_padding_rows(model, list(chosen.values()), bases)
+        self._chosen = chosen
+        self.register_load_state_dict_post_hook(_follow_loaded_parameters)  # type: ignore[no-untyped-call]
         self._keys = {name: key_of(name) for name in chosen}
         self.bases = nn.ParameterDict(zip(self._keys.values(), bases, strict=True))
         ones = bases[0].new_ones(count, dim, dtype=working_dtype(*bases))
@@ -125,17 +130,23 @@ class MUSML(Learner):
     def temperature(self) -> float:
         if self.anneal_steps is None:
             return self._temperature
-        fall = (self._draws - self._temperature_set_at) / check_count(
-            "anneal_steps", self.anneal_steps
-        )
+        fall = (self._draws - self._temperature_set_at) / self.anneal_steps
         return max(min(_LEAST_TEMPERATURE, self._temperature), self._temperature - fall)
 
     @temperature.setter
     def temperature(self, value: float) -> None:
-        if isinstance(value, Tensor) and value.requires_grad:
-            raise TypeError("MUSML's temperature is not learnable: pass a number")
-        self._temperature = check_positive("temperature", value)
+        self._temperature = _checked_temperature(value)
         self._temperature_set_at = self._draws
+
+    @property
+    def anneal_steps(self) -> int | None:
+        return self._anneal_steps
+
+    @anneal_steps.setter
+    def anneal_steps(self, value: int | None) -> None:
+        steps = None if value is None else check_count("anneal_steps", value)
+        self.temperature = self.temperature  # the new schedule starts where the old one is
+        self._anneal_steps = steps
 
     def meta_gradient(self, runs: Runs) -> tuple[Tensor, Weights]:
         return Contest(runs).meta_gradient()
@@ -143,8 +154,10 @@ class MUSML(Learner):
     def assign(
         self, tasks: Tasks, inner_steps: int | None = None, *, safeguard: bool | None = None
     ) -> Tensor:
-        """The subspace that predicts each task, `[tasks]`. It needs no queries."""
-        return self._runner.choose(self._test_job(inner_steps, safeguard), tasks, self.engine)[0]
+        """The subspace that predicts each task, or -1 if none has a finite support loss."""
+        job = self._test_job(inner_steps, safeguard)
+        best, coordinates = self._runner.choose(job, tasks, self.engine)
+        return best.masked_fill(coordinates[:, 0].isnan(), -1)
 
     def get_extra_state(self) -> Tensor:
         bits = torch.tensor([self._temperature], dtype=torch.float64).view(torch.int64)
@@ -169,11 +182,16 @@ class MUSML(Learner):
         named, found = dict(named_parameters(self.model)), {}
         for name, key in self._keys.items():
             param, basis = named.get(name), self.bases[key]
-            if param is None or param.shape != basis.shape[2:] or not rates[indices[id(param)]]:
+            is_same = param is self._chosen[name] and self._chosen[name].shape == basis.shape[2:]
+            if param is None or not is_same or not rates[indices[id(param)]]:
                 raise ValueError(
-                    f"{name} lies in MUSML's subspaces, but has since been removed, reshaped, "
+                    f"{name} lies in MUSML's subspaces, but has since been replaced, reshaped, "
                     "frozen or given no rate. Build a new learner or, to stop training it, freeze "
                     f"learner.bases[{key!r}]"
+                )
+            if param.dtype != basis.dtype:
+                raise ValueError(
+                    f"{name} and its basis differ in dtype: convert the learner, not the model"
                 )
             found[indices[id(param)]] = basis
         sizes = {rate for index in found if (rate := rates[index])}
@@ -187,6 +205,9 @@ class MUSML(Learner):
         own = [found[index] for index in bases] + ([] if self.factor is None else [self.factor])
         params += own
         job.rates += [0.0 if param.requires_grad else None for param in own]
+        if self.usage.element_size() < 4:  # in a half type, its small updates would round away
+            with torch.inference_mode(False):
+                self.usage = self.usage.float()
         job.safeguard = self.safeguard_training
         job.subspaces = Subspaces(
             count=len(own[0]),
@@ -207,3 +228,15 @@ class MUSML(Learner):
     def _own_parameters(self) -> list[Tensor]:
         factors = [] if self.factor is None else [self.factor]
         return [*super()._own_parameters(), *self.bases.values(), *factors]
+
+
+def _checked_temperature(value: float) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError("MUSML's temperature is not learnable: pass a number")
+    return check_positive("temperature", value)
+
+
+def _follow_loaded_parameters(learner: MUSML, _: object) -> None:
+    """Loading with `assign=True` replaces the model's parameters along with their bases."""
+    named = dict(named_parameters(learner.model))
+    learner._chosen = {name: named.get(name, old) for name, old in learner._chosen.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from metaopt.ops.library import compute_dtype
 
@@ -36,6 +36,16 @@ def initial_bases(weights: Sequence[Tensor], count: int, dim: int, spread: float
         (length * (centre + spread * offset)).to(weight.dtype).contiguous()
         for weight, centre, offset in zip(weights, wide, offsets, strict=True)
     ]
+
+
+def keep_padding_rows(model: nn.Module, params: Sequence[Tensor], bases: Sequence[Tensor]) -> None:
+    """An embedding's padding row gets no gradient, so training would never undo its deviations."""
+    by_id = {id(param): basis for param, basis in zip(params, bases, strict=True)}
+    for module in model.modules():
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            continue
+        if (row := module.padding_idx) is not None and id(module.weight) in by_id:
+            by_id[id(module.weight)][:, :, row] = module.weight.detach()[row]
 
 
 def _deviations(weights: Sequence[Tensor], count: int) -> list[Tensor]:

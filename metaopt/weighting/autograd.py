@@ -10,6 +10,7 @@ from metaopt.ops.library import compute_dtype
 from metaopt.ops.precision import no_autocast
 from metaopt.weighting.combination import Weighting, check_weighting, solve
 from metaopt.weighting.simol import SIMOL
+from metaopt.weighting.solver import Solver
 
 
 def backward(
@@ -46,7 +47,15 @@ def backward(
     with torch.enable_grad(), no_autocast(scalars[0]):
         vector = torch.stack(scalars)
         if not isinstance(weighting, SIMOL):
-            weights = solve(weighting, [[_jacobian(scalars, shared)]])[0].to(vector)
+            # A constant stands for a task that this batch lacks. MGDA would give it all the weight.
+            is_ours = isinstance(weighting, Solver)
+            present = [i for i, loss in enumerate(scalars) if loss.requires_grad or not is_ours]
+            jacobian = _jacobian([scalars[index] for index in present], shared)
+            found = iter(solve(weighting, [[jacobian]])[0].to(vector))
+            absent = vector.new_zeros(())
+            weights = torch.stack(
+                [next(found) if i in present else absent for i in range(len(vector))]
+            )
             vector.backward(weights, retain_graph=retain_graph)
             return weights
 

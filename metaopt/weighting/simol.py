@@ -21,6 +21,7 @@ from metaopt.weighting.networks import SummaryNetwork, Table, averaging_rate
 from metaopt.weighting.summary import SUMMARY_WIDTH, describe_ids, summarize
 
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
+_MOST_RATIO = 100  # between the running scale and a step's own
 
 
 class Proposal(NamedTuple):
@@ -148,8 +149,13 @@ class SIMOL(nn.Module):
         trained = [index for index, param in enumerate(params) if param.requires_grad]
         with torch.no_grad(), no_autocast(r):
             products, steps = products.to(r), self.steps + 1
-            scale = self.scale.lerp(products.abs().mean(), averaging_rate(steps, r))
-            relative = products / scale.clamp(min=torch.finfo(scale.dtype).tiny)
+            # One diverged task must neither swamp the scale for long, nor Adam's moments.
+            size, tiny = products.abs().mean(), torch.finfo(r.dtype).tiny
+            is_known = (self.scale > 0) & (size > 0)
+            capped = torch.where(is_known, size.minimum(_MOST_RATIO * self.scale), size)
+            before = torch.where(is_known, self.scale.minimum(_MOST_RATIO * size), self.scale)
+            scale = before.lerp(capped, averaging_rate(steps, r))
+            relative = products * (capped / size.clamp(min=tiny)) / scale.clamp(min=tiny)
             slopes = relative.add_(r.mean() - 1, alpha=self.penalty).div_(len(r))
             gradients = torch.autograd.grad(
                 r, [params[index] for index in trained], slopes, materialize_grads=True

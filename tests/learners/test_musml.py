@@ -440,3 +440,40 @@ def test_a_parameter_cannot_leave_its_subspaces(change):
     change(learner.model)
     with pytest.raises(ValueError, match=r"2\.weight lies in MUSML's subspaces"):
         learner(random_tasks())
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_nan_in_a_support_set_reaches_that_tasks_results_alone(engine, device):
+    tasks = random_tasks(device)
+    tasks.support_y[1, 0, 0] = torch.nan
+    musml = metaopt.MUSML(small_mlp(device), F.mse_loss, engine=engine)
+    for learner in (musml, metaopt.MAML(small_mlp(device), F.mse_loss, engine=engine)):
+        is_nan = learner.predict(tasks, safeguard=True).isnan().flatten(1).any(1)
+        assert is_nan.tolist() == [False, True, False, False]
+    assert (musml.assign(tasks) == -1).tolist() == [False, True, False, False]
+
+    def gradient(tasks):
+        musml.closure(tasks, metaopt.weighting.MGDA())()
+        return gradients_of(musml.bases)
+
+    assert_equal(gradient(tasks), gradient(tasks[[0, 2, 3]]), 1e-8)
+
+
+def test_a_padding_row_stays_zero():
+    model = nn.Sequential(nn.EmbeddingBag(6, 4, mode="sum", padding_idx=0), nn.Linear(4, 1))
+    fitted = metaopt.MUSML(model, F.mse_loss).adapt(torch.randint(6, (5, 3)), torch.randn(5, 1))
+    assert fitted[0].weight.eq(0).all(1).tolist() == [True] + [False] * 5
+
+
+def test_later_changes_take_effect_or_are_refused():
+    learner, tasks = metaopt.MUSML(small_mlp(), F.mse_loss, anneal_steps=10), random_tasks()
+    learner.closure(tasks)()
+    learner.anneal_steps = None
+    assert learner.temperature == pytest.approx(0.7)
+    learner.load_state_dict(copy.deepcopy(learner.state_dict()), assign=True)
+    learner.closure(tasks)()
+    learner.model[2] = nn.Linear(7, 2).double()
+    with pytest.raises(ValueError, match="replaced"):
+        learner.predict(tasks)
+    with pytest.raises(TypeError, match="not learnable"):
+        metaopt.MUSML(small_mlp(), F.mse_loss, temperature=nn.Parameter(torch.ones(())))

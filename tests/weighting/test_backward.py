@@ -104,3 +104,9 @@ def test_bad_input_is_named_and_changes_nothing(weighting):
         with pytest.raises(TypeError, match="hold tensors"):
             backward(2 * w, [("w", w)], weighting)
     assert w.grad is None
+
+
+def test_a_task_that_the_batch_lacks_is_left_out():
+    w = torch.zeros(2, requires_grad=True)
+    weights = backward([2 * w[0], torch.zeros(()), w[1]], [w], MGDA())
+    assert_equal((weights, w.grad), (torch.tensor([0.2, 0, 0.8]), torch.tensor([0.4, 0.8])), 1e-6)

@@ -188,3 +188,11 @@ class TestSummary:
             Tasks(x.where(x > 0, torch.nan), {"weight": torch.ones(2), "y": x > 0}),
         ):
             assert summarize(tasks).isfinite().all()
+
+
+@pytest.mark.parametrize("spike_at", [0, 20])
+def test_one_spike_does_not_stop_the_learning(spike_at):
+    simol, gradients = SIMOL(table=2), torch.tensor([[3.0], [1.0]])
+    for step in range(500):
+        teach(simol, torch.arange(2), gradients * (1e5 if step == spike_at else 1))
+    assert simol(torch.arange(2))[0] < 0.5

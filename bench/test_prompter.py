@@ -140,4 +140,4 @@ def test_step(benchmark, precision, name, device):
     assert (results[0] - expected).norm() < TOLERANCES[precision] * expected.norm()
     benchmark.group = f"MetaPrompter {precision}"
     benchmark.extra_info.update(name=name, first=first, floor=floor(dtype, device))
-    benchmark.pedantic(call, rounds=3)
+    benchmark.pedantic(call, rounds=2)

@@ -11,6 +11,7 @@ import gzip
 import json
 import time
 from collections import defaultdict
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -39,8 +40,9 @@ class Experiment:
         self.args = args
         splits = read_splits(args.data)
         self.training, self.test = splits["train"], splits[args.test_split]
-        self.training_tasks = Episodes(*self.training, WAYS, SHOTS, args.queries, 1, args.steps)
-        self.test_tasks = Episodes(*self.test, WAYS, SHOTS, args.queries, 1, args.test_tasks)
+        most_steps = max(args.steps, args.single_steps)
+        self.training_tasks = Episodes(*self.training, WAYS, SHOTS, args.queries, 1, most_steps)
+        self.test_tasks = Episodes(*self.test, WAYS, SHOTS, args.test_queries, 1, args.test_tasks)
         self.names = self.label_words = self.prompt_words = None
         if args.classes:
             classes = json.loads(args.classes.read_bytes())[args.data.name.split(".")[0]]
@@ -64,29 +66,37 @@ class Experiment:
         )
         return learner.to(self.args.device)
 
-    def trained(self, pool_size):
+    def trained(self, pool_size, steps):
         learner, path = self.build(pool_size), self.args.pools / f"pool_of_{pool_size}.pt"
         if self.args.load:
             learner.load_state_dict(torch.load(path, "cpu", weights_only=True))
             return learner
         optimizer = torch.optim.Adam(learner.parameters(), self.args.lr)
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.args.steps)
         start = time.process_time()
-        for tasks in tqdm(self.training_tasks, desc=f"pool of {pool_size}"):
+        for tasks in tqdm(islice(self.training_tasks, steps), f"pool of {pool_size}", steps):
             optimizer.step(learner.closure(tasks.to(learner.device)))
-            scheduler.step()
         count = sum(param.numel() for param in learner.parameters())
         print(f"trained {count:,} parameters in {time.process_time() - start:.0f} s of CPU time")
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(learner.state_dict(), path)
         return learner
 
-    def accuracy(self, name, learner):
-        """In per cent. Every learner meets the same tasks."""
+    def accuracy(self, learner, hard_weight):
+        """Each test task's, in per cent. Every learner meets the same tasks."""
+        learner.hard_weight = hard_weight
         metric, steps = metaopt.metrics.accuracy, self.args.test_steps
-        scores = metaopt.evaluate(learner, self.test_tasks, metric, inner_steps=steps).per_task
-        print(f"{name}: accuracy {metaopt.Evaluation(100 * scores, True)}", flush=True)
-        return 100 * scores
+        return 100 * metaopt.evaluate(learner, self.test_tasks, metric, inner_steps=steps).per_task
+
+    def compare(self, learners, hard_weight):
+        print(f"\nTested with hard_weight={hard_weight}")
+        first = None
+        for name, learner in learners.items():
+            scores = self.accuracy(learner, hard_weight)
+            print(f"{name}: accuracy {metaopt.Evaluation(scores, True)}")
+            if first is None:
+                first = scores
+            else:
+                print(f"  the first gains {metaopt.Evaluation(first - scores, True)}, paired")
 
     def describe(self, learner):
         print("\nEach prompt's nearest tokens")
@@ -111,8 +121,11 @@ def parse(arguments=None):
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--method", choices=["fomaml", "maml", "bmg"], default="fomaml")
-    parser.add_argument("--steps", type=int, default=300, help="training tasks, one a step")
-    parser.add_argument("--queries", type=int, default=5, help="for each class")
+    # On HWU64, longer runs overfit the training classes. Choose these with --test-split valid.
+    parser.add_argument("--steps", type=int, default=40, help="training tasks, one a step")
+    parser.add_argument("--single-steps", type=int, default=80, help="those of the pool of one")
+    parser.add_argument("--queries", type=int, default=5, help="for each class, in training")
+    parser.add_argument("--test-queries", type=int, default=15)
     parser.add_argument("--lr", type=float, default=5e-3)
     parser.add_argument("--inner-lr", type=float, default=0.3)
     parser.add_argument("--inner-steps", type=int, default=1, help="in training")
@@ -125,22 +138,22 @@ def parse(arguments=None):
 
 
 def main(arguments=None):
+    args = parse(arguments)
     try:
-        experiment = Experiment(parse(arguments))
+        experiment = Experiment(args)
     except KeyError as error:
         raise SystemExit(f"the data or the label words have no {error}") from error
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot load the data or the model: {error}") from error
 
-    learner = experiment.trained(pool_size=8)
-    ours = experiment.accuracy("trained pool of 8", learner)
-    for name, make in (
-        ("untrained pool of 8", lambda: experiment.build(pool_size=8)),
-        ("trained pool of 1", lambda: experiment.trained(pool_size=1)),
-    ):
-        gain = ours - experiment.accuracy(name, make())
-        print(f"  the trained pool of 8 gains {metaopt.Evaluation(gain, True)}, paired")
-    experiment.describe(learner)
+    learners = {
+        "trained pool of 8": experiment.trained(8, args.steps),
+        "untrained pool of 8": experiment.build(pool_size=8),
+        "trained pool of 1": experiment.trained(1, args.single_steps),
+    }
+    for hard_weight in (0.5, 0) if experiment.label_words else (0,):
+        experiment.compare(learners, hard_weight)
+    experiment.describe(learners["trained pool of 8"])
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def options(tmp_path):
     (tmp_path / "toy.jsonl").write_text(lines + "\n", "utf-8-sig", newline="\r\n")
     classes = {"label_names": [w.upper() for w in WORDS], "label_words": [[w] for w in WORDS]}
     (tmp_path / "classes.json").write_text(json.dumps({"toy": classes}))
-    sizes = "--steps 2 --queries 1 --test-steps 1 --test-tasks 3"
+    sizes = "--steps 2 --single-steps 1 --queries 1 --test-queries 1 --test-steps 1 --test-tasks 3"
     return [*sizes.split(), f"--model={tmp_path / 'model'}", f"--pools={tmp_path}"]
 
 
@@ -37,8 +37,8 @@ def test_it_reports_the_same_for_saved_pools_and_either_file(options, tmp_path, 
     report = capsys.readouterr().out
     accuracies = [float(value) for value in re.findall(r"accuracy (\S+)", report)]
     gains = [float(value) for value in re.findall(r"gains (\S+)", report)]
-    assert gains == pytest.approx([accuracies[0] - other for other in accuracies[1:]], abs=0.02)
-    assert len(gains) == 2
+    pairs = [(0, 1), (0, 2), (3, 4), (3, 5)]
+    assert gains == pytest.approx([accuracies[a] - accuracies[b] for a, b in pairs], abs=0.02)
     assert len(re.findall(r"^ +\d  (?:[a-z]+ ?){8}$", report, re.M)) == 8
     assert re.findall(r"^(?: +\d+){8}  (\w+)$", report, re.M) == [w.upper() for w in WORDS[5:10]]
 

@@ -35,7 +35,7 @@ RECIPES = {
     "FOMAML": Recipe(12_000),
     "MAML": Recipe(4200),
     "BMG": Recipe(3000, options={"target_steps": 2}),
-    "ANIL": Recipe(10_400, inner_steps=3, test_steps=10),
+    "ANIL": Recipe(10_400, inner_lr=0.4, inner_steps=3, test_steps=10),
     "ProtoNet": Recipe(11_600, inner_steps=0, test_steps=0, prototypes="euclidean"),
     "MetaSGD": Recipe(4200, test_steps=1),
     "MetaCurvature": Recipe(4200, test_steps=1),

@@ -17,7 +17,7 @@ from metaopt.optim import STORMAdam
 @dataclass(frozen=True)
 class Recipe:
     steps: int
-    """Meta-steps of four Omniglot tasks that take a little over four minutes on two cores."""
+    """Meta-steps. Those below give each learner about the same time on Omniglot."""
     lr: float = 3e-3
     inner_lr: float = 0.1
     inner_steps: int = 1

@@ -27,10 +27,10 @@ from metaopt.metrics import accuracy
 
 WAYS, QUERIES, TASKS, SIZE, SUBSPACES = 5, 3, 2, 32, 3
 COMMON = {"queries": QUERIES, "prototypes": "cosine"}
-RECIPES = {
-    "ProtoNet": Recipe(6000, inner_steps=0, test_steps=0, **COMMON),
-    "MAML": Recipe(2000, **COMMON),
-    "MUSML": Recipe(600, inner_lr=0.01, options={"subspaces": SUBSPACES, "dim": 2}, **COMMON),
+RECIPES = {  # each of these step counts takes about 40 s on two cores
+    "ProtoNet": Recipe(4000, inner_steps=0, test_steps=0, **COMMON),
+    "MAML": Recipe(1600, **COMMON),
+    "MUSML": Recipe(420, inner_lr=0.01, options={"subspaces": SUBSPACES, "dim": 2}, **COMMON),
 }
 
 
@@ -137,7 +137,7 @@ def main() -> None:
     add("--channels", type=positive, default=16)
     add("--seed", type=int, default=0)
     add("--split", choices=("valid", "test"), default="test", help="tune on valid")
-    add("--test-tasks", type=positive, default=300)
+    add("--test-tasks", type=positive, default=200)
     add("--device", default="cpu")
     add("--plot", type=Path, default=Path("outputs/mixture.png"))
     try:

@@ -200,6 +200,14 @@ struct Mlp {
   }
   METAOPT_DEVICE Matrix<T> ones() const { return {workspace + layout.one, 0, 0}; }
 
+  template <class F>
+  METAOPT_DEVICE void for_each_block(const F& f) const {
+    for (int i = 0; i < 2 * depth; ++i) {
+      const Block& block = i % 2 ? layers[i / 2].bias : layers[i / 2].weight;
+      if (block.rows) f(block, i);
+    }
+  }
+
  private:
   // `below`, if it is present, becomes `base` plus the gradient by the layer's inputs.
   METAOPT_DEVICE void backward_layer(int rows, int i, int copy, Descent descent, Matrix<T> below,
@@ -229,14 +237,6 @@ struct Mlp {
     team.matmul(Product<T>{block.rows, block.cols, rows, left.transposed(), right,
                            in_copy(descent.to, block), in_copy(descent.from, block),
                            static_cast<T>(-block.rate), in_copy(descent.total, block)});
-  }
-
-  template <class F>
-  METAOPT_DEVICE void for_each_block(const F& f) const {
-    for (int i = 0; i < 2 * depth; ++i) {
-      const Block& block = i % 2 ? layers[i / 2].bias : layers[i / 2].weight;
-      if (block.rows) f(block, i);
-    }
   }
 
   // f(row, col, flat), where `flat` is the element's index in the caller's tensor. A transposition

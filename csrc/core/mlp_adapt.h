@@ -39,9 +39,10 @@ MlpLayout lay_out(std::vector<Layer>& layers, const Aim& aim, const InnerLoop& l
                   const TaskData& tasks, bool reaches_inputs, int element_size) {
   const bool is_implicit = aim.goal == Goal::kImplicitGradient;
   const int rows = std::max(is_implicit ? tasks.support.rows : loop.batch_rows, tasks.query.rows);
-  return lay_out<Device>(layers, rows, loop.keeps_path ? loop.steps : 0, element_size,
-                         {loop.kind != StepKind::kPlain || loop.has_safeguard,
-                          aim.matches() || loop.has_safeguard, is_implicit, reaches_inputs});
+  return lay_out<Device>(
+      layers, rows, loop.keeps_path ? loop.steps : 0, element_size,
+      {loop.kind != StepKind::kPlain || loop.has_safeguard, aim.matches() || loop.has_safeguard,
+       is_implicit, reaches_inputs, loop.kind == StepKind::kModes});
 }
 
 // Team (point, group) runs one starting point on a run of tasks. Memory is therefore set by the
@@ -64,6 +65,8 @@ struct MlpAdapt {
   T* const* gradients;  // listed like `starts`
   int32_t* fault;       // raised by a target that the loss does not accept
   T *support_gradients = nullptr, *query_gradients = nullptr;  // the first point's, by its inputs
+  const Source* modes = nullptr;                               // [points, depth, 2, 2]
+  T* const* mode_gradients = nullptr;
 
   template <class Team>
   METAOPT_DEVICE void operator()(const Team& team, int64_t index, void* workspace) const {
@@ -72,6 +75,7 @@ struct MlpAdapt {
     const Mlp<Team, T> mlp{team, layout, layers, depth, static_cast<T*>(workspace)};
     mlp.load(starts + weights);
     if (loop.kind != StepKind::kPlain) mlp.read(starts + factors, layout.factors);
+    if (modes) Modes<Team, T>{mlp}.read(modes + point * depth * 4);
     if (aim.goal == Goal::kImplicitGradient) mlp.mark_adapting(layout.factors);
 
     const T scale = aim.goal == Goal::kInnerGradient ? share / loop.steps : share;
@@ -94,6 +98,8 @@ struct MlpAdapt {
       if (loop.kind == StepKind::kScaled && loop.keeps_path) {
         mlp.flush(gradients + factors, slot, scale, layout.factor_total);
       }
+      if (modes && loop.keeps_path)
+        Modes<Team, T>{mlp}.flush(mode_gradients + point * depth * 4, slot, scale);
       total_loss = 0;
     }
   }

@@ -17,6 +17,7 @@ struct Block {
   int pitch = 0;
   int offset = 0;      // within each copy of the weights
   bool stays = false;  // whether it gets a meta-gradient although it does not adapt
+  int row_modes = 0, row_pitch = 0, col_modes = 0;  // its matrices in core/mlp_modes.h
 };
 
 struct Layer {
@@ -46,7 +47,8 @@ struct MlpLayout {
   // Copies for steps that go weight by weight: a factor for each weight with its summed gradients,
   // a gradient, a Hessian product, and the vector being pulled back before the rates apply.
   int factors, factor_total, gradient, product, vector;
-  int target;  // a copy for the weights to match, or for a linear system's solution
+  int target;              // a copy for the weights to match, or for a linear system's solution
+  int modes, mode_totals;  // the matrices of core/mlp_modes.h, and their summed gradients
   // Gradients by the inputs of the first adapting layer, and by those of the first layer.
   int feature_pitch, feature_gradient, input_gradient;
   int input_pitch, inputs, targets, upstream, upstream_tangents, one;
@@ -62,6 +64,7 @@ struct Extras {
   bool has_target = false;
   bool multiplies_by_hessian = false;  // even if no step is differentiated
   bool reaches_inputs = false;
+  bool has_modes = false;
 };
 
 // Fills in the layers' shapes and offsets, for passes of up to `batch_rows` rows. They are usable
@@ -114,6 +117,17 @@ MlpLayout lay_out(std::vector<Layer>& layers, int batch_rows, int differentiated
     *copy = reserve(extras.has_factors && has_hessian, copy_size);
   }
   layout.target = reserve(extras.has_target, copy_size);
+  const int64_t modes = layout.size;
+  for (Layer& layer : layers) {
+    for (Block* block : {&layer.weight, &layer.bias}) {
+      if (!extras.has_modes || !block->adapts) continue;
+      block->row_pitch = pitch(block->rows);
+      block->row_modes = static_cast<int>(reserve(block->rows, block->row_pitch) - modes);
+      block->col_modes = static_cast<int>(reserve(block->cols, block->pitch) - modes);
+    }
+  }
+  layout.modes = static_cast<int>(modes);
+  layout.mode_totals = reserve(has_hessian, layout.size - modes);
 
   int widest = 0;
   for (Layer& layer : layers) {

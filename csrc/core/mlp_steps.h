@@ -4,6 +4,7 @@
 #include "core/minibatch.h"
 #include "core/mlp_batch.h"
 #include "core/mlp_hessian.h"
+#include "core/mlp_modes.h"
 
 namespace metaopt {
 
@@ -13,6 +14,7 @@ enum class StepKind : int32_t {
   kScaled,  // f g
   kPulled,  // g + strength (u - w)
   kMixed,   // strength g + (1 - strength) f
+  kModes,   // g with a matrix on each side; see core/mlp_modes.h
 };
 
 struct InnerLoop {
@@ -23,6 +25,10 @@ struct InnerLoop {
   StepKind kind = StepKind::kPlain;
   double strength = 0;
   bool has_safeguard = false;  // see TaskRun::adapt_safely
+
+  METAOPT_INLINE bool is_learned() const {
+    return kind == StepKind::kScaled || kind == StepKind::kModes;
+  }
 };
 
 struct TaskData {
@@ -113,7 +119,7 @@ struct TaskRun {
   METAOPT_DEVICE Descent seed() const {
     const MlpLayout& layout = mlp.layout;
     if (!loop.keeps_path) return {kNoCopy, kNoCopy, layout.total, true};
-    if (loop.kind == StepKind::kScaled) return {kNoCopy, kNoCopy, layout.vector, true};
+    if (loop.is_learned()) return {kNoCopy, kNoCopy, layout.vector, true};
     return {kNoCopy, layout.direction, layout.total, true};
   }
 
@@ -126,8 +132,8 @@ struct TaskRun {
     for (int step = loop.steps - 1; step >= 0; --step) {
       const bool is_new = step == loop.steps - 1 || has_minibatches();
       if (is_new) batch = support_batch(step);
-      if (loop.kind == StepKind::kScaled) {
-        pull_back_scaled(batch, step, !is_new);
+      if (loop.is_learned()) {
+        pull_back_learned(batch, step, !is_new);
       } else {
         const Descent descent{layout.direction, step ? layout.direction : kNoCopy, layout.total,
                               true};
@@ -167,7 +173,8 @@ struct TaskRun {
   METAOPT_DEVICE void step_each_weight(int from, int to, bool sums_directions,
                                        T damping = 1) const {
     const MlpLayout& layout = mlp.layout;
-    const StepKind kind = loop.kind;
+    if (loop.kind == StepKind::kModes) Modes<Team, T>{mlp}.apply();
+    const StepKind kind = loop.kind == StepKind::kModes ? StepKind::kPlain : loop.kind;
     const T strength = static_cast<T>(loop.strength);
     const auto step = [=](T rate, V weight, V other, V& gradient, V& stepped, V& total) {
       const V direction = kind == StepKind::kPlain    ? gradient
@@ -184,14 +191,20 @@ struct TaskRun {
                      mlp.writing(to), mlp.writing(layout.total));
   }
 
-  METAOPT_DEVICE void pull_back_scaled(const Batch<T>& batch, int step, bool has_features) const {
+  METAOPT_DEVICE void pull_back_learned(const Batch<T>& batch, int step, bool has_features) const {
     const MlpLayout& layout = mlp.layout;
-    mlp.map_adapting(
-        [](T rate, V vector, V factor, V& direction) { direction = -rate * factor * vector; },
-        mlp.reading(layout.vector), mlp.reading(layout.factors), mlp.writing(layout.direction));
+    const Modes<Team, T> modes{mlp};
+    if (loop.kind == StepKind::kModes) {
+      modes.apply_adjoint();
+    } else {
+      mlp.map_adapting(
+          [](T rate, V vector, V factor, V& direction) { direction = -rate * factor * vector; },
+          mlp.reading(layout.vector), mlp.reading(layout.factors), mlp.writing(layout.direction));
+    }
     descend_hessian_product(mlp, batch.loss, batch.prediction, after(step),
                             {kNoCopy, kNoCopy, layout.product, true}, has_features,
                             layout.gradient);
+    if (loop.kind == StepKind::kModes) modes.differentiate();
     const auto absorb = [=](T rate, V& gradient, V& product, V& vector, V& factor_total, V& total) {
       factor_total -= rate * vector * gradient;
       vector += product;

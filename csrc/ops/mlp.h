@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/mlp_adapt.h"
-#include "ops/mlp_arguments.h"
+#include "ops/mlp_modes.h"
 
 namespace metaopt::ops {
 
@@ -39,9 +39,11 @@ inline std::vector<Source> with_factors(const std::vector<Source>& weights, cons
   return table;
 }
 
-inline StepKind read_step_kind(Goal goal, bool has_factors, double pull, double mix) {
+inline StepKind read_step_kind(Goal goal, bool has_factors, bool has_modes, double pull,
+                               double mix) {
   const bool is_test = goal == Goal::kQueryOutputs || goal == Goal::kAdaptedWeights;
   const bool needs_pull = goal == Goal::kPull || goal == Goal::kImplicitGradient;
+  STD_TORCH_CHECK(!has_modes || (has_factors && mix == 1), "the modes do not go with the factors");
   if (pull != 0 || needs_pull) {
     STD_TORCH_CHECK(pull > 0 && !has_factors && mix == 1 && (is_test || needs_pull),
                     "the pull does not go with the goal or the factors");
@@ -54,19 +56,23 @@ inline StepKind read_step_kind(Goal goal, bool has_factors, double pull, double 
   }
   STD_TORCH_CHECK(!has_factors || is_test || goal == Goal::kMetaGradient,
                   "the factors do not go with the goal");
-  return has_factors ? StepKind::kScaled : StepKind::kPlain;
+  return has_modes ? StepKind::kModes : has_factors ? StepKind::kScaled : StepKind::kPlain;
 }
 
 // Allocates the results that go with each point's tensors, and lists them as the kernel wants.
 inline std::vector<void*> add_gradients(Results& results, const std::vector<Layer>& layers,
-                                        int64_t points, Goal goal, bool has_learned_factors) {
+                                        int64_t points, Goal goal, StepKind kind,
+                                        std::vector<void*>& modes) {
   std::vector<void*> table;
   for (int64_t point = 0; point < points && goal != Goal::kQueryOutputs; ++point) {
     for_each_tensor(layers, [&](const Block& block, const std::vector<int64_t>& shape) {
       const bool is_wanted = block.adapts || (block.stays && goal != Goal::kAdaptedWeights);
       table.push_back(is_wanted ? results.add(shape) : nullptr);
     });
-    if (!has_learned_factors) {
+    if (goal == Goal::kMetaGradient && kind == StepKind::kModes) {
+      list_modes(modes, layers, [&](int64_t size) { return results.add({size, size}); });
+    }
+    if (goal != Goal::kMetaGradient || kind != StepKind::kScaled) {
       table.resize(table.size() + 2 * layers.size());
       continue;
     }
@@ -81,9 +87,9 @@ inline constexpr char kMlpAdapt[] =
     "mlp_adapt(Tensor[] starts, Tensor[] factors, int[] codes, float[] constants, Tensor x, "
     "Tensor y, Tensor? query_x, Tensor? query_y, Tensor? positions, int goal, int loss, "
     "bool is_mean, float loss_scale, int ignore_index, float query_loss_scale, int further_steps, "
-    "float pull, float mix, bool has_safeguard, int steps, int batch_rows, int seed, int draw, "
-    "bool per_task, "
-    "bool reaches_inputs, float share) -> (Tensor, Tensor[], Tensor)";
+    "float pull, float mix, bool has_modes, bool has_safeguard, int steps, int batch_rows, "
+    "int seed, int draw, bool per_task, bool reaches_inputs, float share) -> (Tensor, Tensor[], "
+    "Tensor)";
 
 template <class Device>
 std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
@@ -91,8 +97,8 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
     Tensor x, Tensor y, std::optional<Tensor> query_x, std::optional<Tensor> query_y,
     std::optional<Tensor> positions, int64_t goal, int64_t loss, bool is_mean, double loss_scale,
     int64_t ignore_index, double query_loss_scale, int64_t further_steps, double pull, double mix,
-    bool has_safeguard, int64_t steps, int64_t batch_rows, int64_t seed, int64_t draw,
-    bool per_task, bool reaches_inputs, double share) {
+    bool has_modes, bool has_safeguard, int64_t steps, int64_t batch_rows, int64_t seed,
+    int64_t draw, bool per_task, bool reaches_inputs, double share) {
   Aim aim{read_code<Goal>(goal, "goal"), query_loss_scale};
   const bool goes_further = aim.matches() || aim.goal == Goal::kImplicitGradient;
   aim.further_steps = checked_int(further_steps, goes_further, "further_steps");
@@ -103,7 +109,7 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
                        checked_int(batch_rows, 1, "batch_rows"),
                        metaopt::mix(seed, draw),
                        aim.pulls_back() && steps > 0,
-                       read_step_kind(aim.goal, !factors.empty(), pull, mix),
+                       read_step_kind(aim.goal, !factors.empty(), has_modes, pull, mix),
                        pull != 0 ? pull : mix,
                        has_safeguard};
   STD_TORCH_CHECK(!has_safeguard || (is_test && pull == 0),
@@ -114,8 +120,8 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
 
   Sources sources(x);
   std::vector<Layer> layers = read_layers(codes, constants);
-  const std::vector<Source> start_table =
-      with_factors(read_starts(starts, layers, sources), factors, layers, sources);
+  const std::vector<Source> start_table = with_factors(
+      read_starts(starts, layers, sources), has_modes ? Tensors{} : factors, layers, sources);
   const int depth = static_cast<int>(layers.size());
   const int64_t points = start_table.size() / (4 * depth);
   STD_TORCH_CHECK(!is_test || (points == 1 && per_task), "outputs are per task, from one point");
@@ -137,37 +143,43 @@ std::tuple<Tensor, Tensors, Tensor> mlp_adapt(
   const MlpLayout layout = lay_out<Device>(layers, aim, loop, tasks, reaches_inputs, element_size);
   checked_int(layout.size, 1, "the number of values in one task's workspace");
   STD_TORCH_CHECK(layout.first_adapting < depth, "no weight or bias adapts");
+  const std::vector<Source> modes =
+      has_modes ? read_modes(factors, layers, points, sources) : std::vector<Source>{};
 
   Device device(x);
   const int64_t groups = group_count(device.concurrency(), points, count);
   Results results(x, compute_type(starts[0].scalar_type()), per_task ? count : groups, per_task);
   void* values =
       predicts ? results.add({tasks.query.rows, layers.back().outputs}) : results.add({});
-  const bool learns_factors = loop.kind == StepKind::kScaled && aim.goal == Goal::kMetaGradient;
+  const bool learns_factors = loop.is_learned() && aim.goal == Goal::kMetaGradient;
   STD_TORCH_CHECK(!learns_factors || loop.keeps_path, "factors are learned only through steps");
+  std::vector<void*> mode_gradients;
   const std::vector<void*> gradients =
-      add_gradients(results, layers, points, aim.goal, learns_factors);
+      add_gradients(results, layers, points, aim.goal, loop.kind, mode_gradients);
   void* by_support = reaches_inputs ? results.add({tasks.support.rows, width}) : nullptr;
   void* by_queries = reaches_inputs && query_x ? results.add({tasks.query.rows, width}) : nullptr;
   Tensor fault = new_flag(x);
 
   const auto launch = [&](auto type) {
     using T = decltype(type);
-    const MlpAdapt<T> kernel{layout,
-                             device.upload(layers),
-                             depth,
-                             device.upload(start_table),
-                             tasks,
-                             loop,
-                             aim,
-                             groups,
-                             per_task,
-                             static_cast<T>(share),
-                             static_cast<T*>(values),
-                             reinterpret_cast<T* const*>(device.upload(gradients)),
-                             fault.mutable_data_ptr<int32_t>(),
-                             static_cast<T*>(by_support),
-                             static_cast<T*>(by_queries)};
+    const MlpAdapt<T> kernel{
+        layout,
+        device.upload(layers),
+        depth,
+        device.upload(start_table),
+        tasks,
+        loop,
+        aim,
+        groups,
+        per_task,
+        static_cast<T>(share),
+        static_cast<T*>(values),
+        reinterpret_cast<T* const*>(device.upload(gradients)),
+        fault.mutable_data_ptr<int32_t>(),
+        static_cast<T*>(by_support),
+        static_cast<T*>(by_queries),
+        has_modes ? device.upload(modes) : nullptr,
+        has_modes ? reinterpret_cast<T* const*>(device.upload(mode_gradients)) : nullptr};
     device.launch(kernel, points * groups, layout.size * element_size);
   };
   is_double ? launch(double{}) : launch(float{});

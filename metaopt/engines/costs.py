@@ -5,6 +5,7 @@ These rules read only sizes and the thread count, never a clock, so the choice i
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from metaopt.engines.job import Chunk, Job, Unsupported
 from metaopt.engines.loop import SinglePasses
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Runs
-from metaopt.engines.step_rule import PLAIN_SGD
+from metaopt.engines.step_rule import PLAIN_SGD, multiply_modes
 from metaopt.engines.subspaces import model_job
 from metaopt.ops.mlp import FusedMlp
 
@@ -123,6 +124,9 @@ def check_fusing_pays(job: Job, tasks: Tasks, plan: FusedMlp) -> None:
         if job.subspaces is not None:
             copies = 8 + 2 * job.subspaces.dim
         values = copies * plan.weight_count + buffers * rows * plan.unit_count
+        if job.rule.preconditioner is not None and job.rule.preconditioner.apply is multiply_modes:
+            factors = chain(*job.rule.preconditioner.factors.values())
+            values += 2 * sum(job.survey.params[index].numel() for index in factors)
         if values * max(4, x.element_size()) > _SHARED_MEMORY_BYTES:
             raise Unsupported("the model is too large for a GPU's shared memory")
     elif rows * plan.weight_count > _ONE_THREAD_MULTIPLICATIONS and (

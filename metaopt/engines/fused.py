@@ -12,7 +12,7 @@ from metaopt.engines.goals import Aim
 from metaopt.engines.guard import Guard
 from metaopt.engines.job import Chunk, InputGradient, Job, Outcome, Unsupported
 from metaopt.engines.purity import expecting_purity
-from metaopt.engines.step_rule import PLAIN_SGD, scale_elements
+from metaopt.engines.step_rule import PLAIN_SGD, multiply_modes, scale_elements
 from metaopt.engines.subspaces import best_of
 from metaopt.engines.tracing import trace, trace_model
 from metaopt.ops.library import KERNEL_DTYPES, has_kernels
@@ -78,8 +78,8 @@ class FusedEngine:
                 raise Unsupported("the loss depends on no parameter that adapts")
             if plan.trained != plan.adapting and not steps.can_differentiate_all:
                 raise Unsupported("with this step rule, the kernel needs every weight to adapt")
-            if steps.learned_rates and not dict(steps.learned_rates).keys() >= set(plan.adapting):
-                raise Unsupported("only some weights have learned rates")
+            if steps.factors and not dict(steps.factors).keys() >= set(plan.adapting):
+                raise Unsupported("only some weights have learned factors")
             self._guard = self._guard or Guard.of(survey)
             _remember(self._by_network, key, plan)
         return plan
@@ -104,12 +104,14 @@ def _steps(job: Job, aim: Aim) -> Steps:
     optimizer, pull, preconditioner, drift = job.rule
     if optimizer is not None:
         raise Unsupported("the kernel has no inner momentum or Adam")
-    rates: tuple[tuple[int, int], ...] = ()
+    steps = Steps(aim.further_steps, pull, 1.0 if drift is None else drift.mix)
     if preconditioner is not None:
-        if preconditioner.apply is not scale_elements:
+        has_modes, params = preconditioner.apply is multiply_modes, job.survey.params
+        factors = tuple((index, tuple(own)) for index, own in preconditioner.factors.items())
+        are_matrices = has_modes and all(params[i].dim() == 2 for _, own in factors for i in own)
+        if not (are_matrices or preconditioner.apply is scale_elements):
             raise Unsupported("the kernel does not know this preconditioner")
-        rates = tuple((index, factors[0]) for index, factors in preconditioner.factors.items())
-    steps = Steps(aim.further_steps, pull, 1.0 if drift is None else drift.mix, rates)
+        steps = steps._replace(has_modes=has_modes and bool(factors), factors=factors)
     if not steps.serves(aim.goal):
         raise Unsupported("the kernel does not combine this step rule with this learner's")
     return steps
@@ -121,12 +123,8 @@ def _recognise(job: Job, goal: Goal, data: tuple[Tensor, ...], rows: int) -> Net
         if tensor.dtype not in _DTYPES:
             raise Unsupported(f"the data have dtype {tensor.dtype}")
     network = trace(survey, data[0], data[1], rows)._replace(goal=goal)
-    all_rows = data[0].shape[
-        1
-    ]  # the implicit gradient's Hessian and the subspaces' contest take them
-    if (goal is Goal.IMPLICIT_GRADIENT or job.subspaces is not None) and trace(
-        survey, data[0], data[1], all_rows
-    )[:2] != network[:2]:
+    takes_all_rows = goal is Goal.IMPLICIT_GRADIENT or job.subspaces is not None
+    if takes_all_rows and trace(survey, data[0], data[1], data[0].shape[1])[:2] != network[:2]:
         raise Unsupported("the loss depends on the number of rows")
     if len(data) == 4:
         layers, loss = trace(survey, data[2], data[3], data[2].shape[1])[:2]

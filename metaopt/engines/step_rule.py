@@ -22,8 +22,20 @@ class Preconditioner(NamedTuple):
 
 
 def scale_elements(direction: Tensor, factors: list[Tensor], leading: int) -> Tensor:
-    """The preconditioner that has a rate for each weight. The fused engine knows it."""
+    """The preconditioner that has a rate for each weight."""
     return direction * factors[0]
+
+
+def multiply_modes(direction: Tensor, factors: list[Tensor], leading: int) -> Tensor:
+    """Multiplies each mode of `direction` by its factor: a matrix, or the diagonal of one."""
+    runs = direction.shape[:leading]
+    result = direction
+    for factor in factors:
+        # Each mode moves from the front to the back, so that all end up in their places.
+        result = result.reshape(*runs, factor.shape[-1], -1).mT
+        is_diagonal = factor.dim() == leading + 1
+        result = result * factor.unsqueeze(-2) if is_diagonal else result @ factor.mT
+    return result.reshape(direction.shape)
 
 
 class Drift(NamedTuple):

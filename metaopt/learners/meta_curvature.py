@@ -3,21 +3,10 @@
 import torch
 from torch import Tensor
 
+from metaopt.engines.step_rule import multiply_modes
 from metaopt.learners.preconditioned import PreconditionedMAML
 
 _LARGEST_MATRIX = 2048
-
-
-def multiply_modes(direction: Tensor, factors: list[Tensor], leading: int) -> Tensor:
-    """Multiplies each mode of `direction` by its factor: a matrix, or the diagonal of one."""
-    runs = direction.shape[:leading]
-    result = direction
-    for factor in factors:
-        # Each mode moves from the front to the back, so that all end up in their places.
-        result = result.reshape(*runs, factor.shape[-1], -1).mT
-        is_diagonal = factor.dim() == leading + 1
-        result = result * factor.unsqueeze(-2) if is_diagonal else result @ factor.mT
-    return result.reshape(direction.shape)
 
 
 class MetaCurvature(PreconditionedMAML):

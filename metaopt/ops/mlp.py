@@ -72,13 +72,15 @@ class Steps(NamedTuple):
         further_steps: To a target, or of conjugate gradients.
         pull: Towards the start.
         mix: The gradient's share in its mix with a fixed vector.
-        learned_rates: Pairs of indices: a tensor's, and that of the rates of its elements.
+        has_modes: Whether the factors are a matrix for each mode, or else a rate for each element.
+        factors: The indices of tensors, each with those of its learned factors.
     """
 
     further_steps: int = 0
     pull: float = 0.0
     mix: float = 1.0
-    learned_rates: tuple[tuple[int, int], ...] = ()
+    has_modes: bool = False
+    factors: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     @property
     def can_differentiate_all(self) -> bool:
@@ -91,7 +93,7 @@ class Steps(NamedTuple):
             goals.append((Goal.PULL, Goal.IMPLICIT_GRADIENT))
         if self.mix != 1:
             goals.append((Goal.INNER_GRADIENT,))
-        if self.learned_rates:
+        if self.factors:
             goals.append((Goal.META_GRADIENT,))
         is_test = goal in (Goal.QUERY_OUTPUTS, Goal.ADAPTED_WEIGHTS)
         return len(goals) < 2 and all(is_test or goal in served for served in goals)
@@ -173,8 +175,8 @@ class FusedMlp:
                     self.tensors.append(index)
         self.trained = [index for index in self.tensors if rates[index] is not None]
         self.adapting = [index for index in self.tensors if rates[index]]
-        learned = dict(steps.learned_rates)
-        self._learned = [learned[index] for index in self.adapting if index in learned]
+        learned = dict(steps.factors)
+        self._learned = [factor for index in self.adapting for factor in learned.get(index, ())]
         self._results = _result_order(network.goal, self.trained, self.adapting, self._learned)
         self._frozen = [index for index in self._learned if rates[index] is None]
         self.weight_count = sum(layer.inputs * layer.outputs for layer in network.layers)
@@ -211,15 +213,8 @@ class FusedMlp:
         values, flat, fault = _mlp_adapt(
             [point[index] for point in points for index in self.tensors],
             *(factors, self.codes, self.constants, *support, *query, positions, int(goal)),
-            *(
-                int(kind),
-                is_mean,
-                loss_scale,
-                ignore_index,
-                query_scale,
-                *self._steps[:3],
-                has_safeguard,
-            ),
+            *(int(kind), is_mean, loss_scale, ignore_index, query_scale),
+            *(*self._steps[:4], has_safeguard),
             *(steps, batch_rows, seed, draw, per_task, reaches_inputs, share),
         )
         self.check(fault, "whose gradient was made NaN")
@@ -275,9 +270,8 @@ def _(
     tensors = list(zip(starts, roles, strict=False))
     adapting = [start for start, role in tensors if role == ADAPTING]
     trained = [start for start, role in tensors if role != FIXED]
-    point = _result_order(goal, trained, adapting, adapting if factors else [])
-    results = [
-        values.new_empty(*values.shape, *t.shape) for t in point * (len(starts) // len(roles))
-    ]
+    points = len(starts) // len(roles)
+    point = _result_order(goal, trained, adapting, factors[: len(factors) // points])
+    results = [values.new_empty(*values.shape, *tensor.shape) for tensor in point * points]
     inputs = [own for own in (x, query_x) if reaches_inputs and own is not None]
     return values, results + [values.new_empty(*own.shape[:2], codes[0]) for own in inputs], fault

@@ -86,11 +86,22 @@ Results adapt(AnyDevice& device, const Case& c, Variant variant) {
   for (const auto& tensor : tensors) {
     destinations.push_back(gradients.emplace_back(slots * tensor.size()).data());
   }
+  std::vector<std::vector<T>> matrices;  // each of Meta-Curvature's, and then its gradients
+  std::vector<Source> modes;
+  std::vector<T*> mode_gradients;
+  for (int i = 0; kind == StepKind::kModes && i < points * depth * 4; ++i) {
+    const Layer& layer = layers[i / 4 % depth];
+    const Block& block = i % 4 < 2 ? layer.weight : layer.bias;
+    const int size = i % 2 ? block.cols : block.rows;
+    modes.push_back({matrices.emplace_back(uniform<T>(generator, size * size)).data(), kDType});
+    mode_gradients.push_back(matrices.emplace_back(slots * size * size).data());
+  }
   int32_t fault = 0;
-  device.launch(MlpAdapt<T>{layout, layers.data(), depth, starts.data(), tasks, loop, aim, groups,
-                            per_task, 1, losses.data(), destinations.data(), &fault,
-                            by_support.data(), by_queries.data()},
-                points * groups, layout.size * sizeof(T));
+  device.launch(
+      MlpAdapt<T>{layout, layers.data(), depth, starts.data(), tasks, loop, aim, groups, per_task,
+                  1, losses.data(), destinations.data(), &fault, by_support.data(),
+                  by_queries.data(), modes.data(), mode_gradients.data()},
+      points * groups, layout.size * sizeof(T));
   require(fault == c.has_bad_label, "the fault flag");
 
   std::vector<SumGroups::Entry> sums;
@@ -101,6 +112,7 @@ Results adapt(AnyDevice& device, const Case& c, Variant variant) {
   apply_rule(device, SumGroups{slots}, sums);
   Results results;
   for (const auto& values : gradients) append(results, values);
+  for (const auto& values : matrices) append(results, values);
   for (const auto& values : tensors) append(results, values);
   for (const auto& values : {losses, by_support, by_queries}) append(results, values);
   return results;
@@ -131,6 +143,7 @@ int main() {
       {Goal::kAdaptedWeights, StepKind::kScaled},
       {Goal::kMetaGradient, StepKind::kScaled, true},
       {Goal::kMetaGradient, StepKind::kPlain, true},
+      {Goal::kMetaGradient, StepKind::kModes},
       {Goal::kInnerGradient, StepKind::kPlain, true},
       {Goal::kInnerGradient, StepKind::kMixed},
       {Goal::kPull, StepKind::kPulled},

@@ -43,7 +43,7 @@ LEARNERS = {
         partial(oracle.bmg, target_steps=3, matching="l2"),
     ),
     "MetaSGD": Entry(metaopt.MetaSGD, oracle.maml),
-    "MetaCurvature": Entry(metaopt.MetaCurvature, oracle.maml, has_kernel=False),
+    "MetaCurvature": Entry(metaopt.MetaCurvature, oracle.maml),
     "IMAML": Entry(partial(metaopt.IMAML, lam=LAM, cg_steps=16), partial(oracle.imaml, lam=LAM)),
     "MinibatchProx": Entry(
         partial(metaopt.MinibatchProx, lam=LAM), partial(oracle.minibatch_prox, lam=LAM)

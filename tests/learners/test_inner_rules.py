@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
-from metaopt.learners.meta_curvature import multiply_modes
+from metaopt.engines.step_rule import multiply_modes
 from tests.helpers import (
     ENGINES,
     GENERAL_ENGINES,
@@ -114,6 +114,18 @@ def test_meta_curvature_multiplies_a_convolutions_three_modes():
     expected = torch.einsum("rao,ri,rcf,roif->raic", outputs, inputs, filters, gradient.flatten(3))
     found = multiply_modes(gradient, [outputs, inputs, filters], leading=1)
     assert_equal(found, expected.view_as(gradient), 1e-12)
+
+
+@pytest.mark.parametrize("widths", [(3, 70, 2), (3, 19, 33, 2)])
+def test_fused_meta_curvature_on_wider_layers(widths, kernel_device):
+    learner = metaopt.MetaCurvature(small_mlp(kernel_device, widths=widths), F.mse_loss, 0.05, 3)
+    for factor in learner.factors.values():
+        factor.data += 0.05 * torch.randn_like(factor)
+    tasks, results = random_tasks(kernel_device), []
+    for learner.engine in ("fused", "loop"):
+        loss = learner.closure(tasks)()
+        results.append((loss, gradients_of(learner), learner.predict(tasks, safeguard=True)))
+    assert_equal(*results, 1e-10)
 
 
 def test_meta_curvature_of_a_vocabulary_is_diagonal():

@@ -5,6 +5,8 @@ import torch
 
 from metaopt.ops.library import operators
 
+MAML = {"goal": 2, "query_x": torch.ones(4, 1, 3), "query_y": torch.ones(4, 1).long()}
+
 
 def arguments(device="cpu", **changes):
     good = {
@@ -26,6 +28,7 @@ def arguments(device="cpu", **changes):
         "further_steps": 0,
         "pull": 0.0,
         "mix": 1.0,
+        "has_modes": False,
         "has_safeguard": False,
         "steps": 2,
         "batch_rows": 3,
@@ -39,7 +42,9 @@ def arguments(device="cpu", **changes):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("case", ["mean", "per task", "learned rates", "inputs", "weights"])
+@pytest.mark.parametrize(
+    "case", ["mean", "per task", "learned rates", "modes", "inputs", "weights"]
+)
 def test_opcheck(case, device):
     x, y = torch.randn(4, 2, 3, device=device), torch.randint(2, (4, 2), device=device)
     weight, bias = torch.rand(2, 3, device=device), torch.rand(2, device=device)
@@ -48,6 +53,7 @@ def test_opcheck(case, device):
         "mean": {},
         "per task": {"per_task": True},
         "learned rates": maml | {"factors": [weight, weight]},
+        "modes": maml | {"factors": [weight @ weight.T, weight.T @ weight] * 2, "has_modes": True},
         "inputs": maml | {"per_task": True, "reaches_inputs": True},
         "weights": {"goal": 4, "per_task": True, "starts": [weight, bias]},
     }[case]
@@ -91,6 +97,8 @@ def test_a_bad_label_sets_the_flag_and_spoils_the_gradient(device):
         ({"factors": [torch.ones(2, 3)], "mix": 0.5}, "factors must match"),
         ({"factors": [torch.ones(3, 2)] * 2, "mix": 0.5}, "factors must match"),
         ({"factors": [torch.ones(2, 3)] * 3, "mix": 0.5}, "too many factors"),
+        ({"has_modes": True}, "modes do not go"),
+        ({"has_modes": True, "factors": [torch.ones(2, 2)] * 4, **MAML}, "a square matrix"),
         ({"mix": 0.5}, "mix does not go"),
         ({"pull": 1.0}, "pull does not go"),
         ({"goal": 5}, "pull does not go"),

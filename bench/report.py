@@ -15,7 +15,7 @@ class Row(NamedTuple):
     time: float
     first: float
     floor: float | None
-    memory: int
+    memory: int | None = None
 
     @property
     def is_ours(self):
@@ -44,6 +44,10 @@ def milliseconds(seconds):
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
 
 
+def megabytes(row):
+    return "" if row.memory is None else f"{row.memory / 1e6:,.0f}"
+
+
 def share_of_floor(row):
     return f"{row.floor / row.time:.0%}" if row.floor else ""
 
@@ -67,7 +71,7 @@ def every_row(groups):
         peer = best_peer(rows)
         for row in rows:
             ratio = f"{peer.time / row.time:.2f}x" if peer and row.is_ours else ""
-            cells = milliseconds(row.time), f"{row.first:.2g}", f"{row.memory / 1e6:.0f}"
+            cells = milliseconds(row.time), f"{row.first:.2g}", megabytes(row)
             lines.append([group, row.name, *cells, ratio, share_of_floor(row)])
     return table(header, lines)
 
@@ -89,7 +93,7 @@ def summary(groups):
             if peer.time > ours.time
             else f"{peer.time / ours.time:.2f}x",
             f"{ours.first:.2g} / {peer.first:.2g}",
-            f"{ours.memory / 1e6:.0f} / {peer.memory / 1e6:.0f}",
+            f"{megabytes(ours)} / {megabytes(peer)}",
             share_of_floor(ours),
         ]
         for group, (ours, peer) in contests(groups).items()

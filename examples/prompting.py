@@ -40,6 +40,8 @@ class Experiment:
         self.args = args
         splits = read_splits(args.data)
         self.training, self.test = splits["train"], splits[args.test_split]
+        if shared := set(self.training[1]) & set(self.test[1]):
+            raise ValueError(f"{len(shared)} test classes are training classes too: split by class")
         most_steps = max(args.steps, args.single_steps)
         self.training_tasks = Episodes(*self.training, WAYS, SHOTS, args.queries, 1, most_steps)
         self.test_tasks = Episodes(*self.test, WAYS, SHOTS, args.test_queries, 1, args.test_tasks)
@@ -47,6 +49,8 @@ class Experiment:
         if args.classes:
             classes = json.loads(args.classes.read_bytes())[args.data.name.split(".")[0]]
             self.names, self.label_words = classes["label_names"], classes["label_words"]
+            if not {*self.training[1], *self.test[1]} <= set(range(len(self.label_words))):
+                raise ValueError("with label words, the labels must be their indices, from 0")
             # The words of unseen classes stay out of the pool's starting point.
             self.prompt_words = [w for c in set(self.training[1]) for w in self.label_words[c]]
         self.tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -69,7 +73,10 @@ class Experiment:
     def trained(self, pool_size, steps):
         learner, path = self.build(pool_size), self.args.pools / f"pool_of_{pool_size}.pt"
         if self.args.load:
-            learner.load_state_dict(torch.load(path, "cpu", weights_only=True))
+            saved = torch.load(path, "cpu", weights_only=True)
+            if saved["model"] != self.args.model:
+                raise SystemExit(f"{path} was trained for {saved['model']}, not {self.args.model}")
+            learner.load_state_dict(saved["learner"])
             return learner
         optimizer = torch.optim.Adam(learner.parameters(), self.args.lr)
         start = time.process_time()
@@ -78,7 +85,7 @@ class Experiment:
         count = sum(param.numel() for param in learner.parameters())
         print(f"trained {count:,} parameters in {time.process_time() - start:.0f} s of CPU time")
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(learner.state_dict(), path)
+        torch.save({"model": self.args.model, "learner": learner.state_dict()}, path)
         return learner
 
     def accuracy(self, learner, hard_weight):

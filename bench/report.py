@@ -23,17 +23,22 @@ class Row(NamedTuple):
 
 
 def collect(runs):
-    """Each group's rows. One that was timed in several turns shows its best."""
+    """Each group's rows. One that was timed in several turns shows its best, as do floors."""
     turns = defaultdict(lambda: defaultdict(list))
     for run in runs:
         if "name" in run.extra_info and run.stats.data:
             turns[run.group][run.extra_info["name"]].append(
                 Row(time=run.stats.q1, **run.extra_info)
             )
-    return {
-        group: [own[0]._replace(time=min(turn.time for turn in own)) for own in rows.values()]
-        for group, rows in turns.items()
-    }
+
+    def best(rows):
+        floors = [turn.floor for own in rows.values() for turn in own if turn.floor]
+        return [
+            own[0]._replace(time=min(turn.time for turn in own), floor=min(floors, default=None))
+            for own in rows.values()
+        ]
+
+    return {group: best(rows) for group, rows in turns.items()}
 
 
 def best_peer(rows):

@@ -13,7 +13,7 @@ class TaskLoop:
         self.scratch, self.loss_fn = copy.deepcopy(model), loss_fn
         if is_compiled:
             torch.compiler.reset()
-            self.scratch.compile(dynamic=False)
+            self.scratch = torch.compile(self.scratch, fullgraph=True, dynamic=False)
         self.lr, self.inner_lr, self.steps, self.gamma = lr, inner_lr, steps, gamma
         self.weights = [p.detach().clone() for p in model.parameters()]
         self.previous = self.estimate = None

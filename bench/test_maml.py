@@ -23,17 +23,16 @@ def ours(model, loss_fn, inner_lr, steps, *data):
     return meta_gradient
 
 
-LOOPS = {"task loop": peers.task_loop, "higher": peers.with_higher, "TorchOpt": peers.with_torchopt}
 IMPLEMENTATIONS = {
-    **LOOPS,
-    **{f"{name}, channels-last": build for name, build in LOOPS.items()},
+    "task loop": peers.task_loop,
+    "task loop, channels-last": peers.task_loop,
+    "higher": peers.with_higher,
+    "TorchOpt": peers.with_torchopt,
     "vmap": peers.vmapped,
     "vmap compiled": partial(peers.vmapped, is_compiled=True),
     "metaopt MAML": ours,
 }
-ON_IMAGES = [
-    name for name in IMPLEMENTATIONS if name not in ("higher", "TorchOpt", "vmap compiled")
-]
+ON_IMAGES = [name for name in IMPLEMENTATIONS if name != "vmap compiled"]
 ON_ROWS = [name for name in IMPLEMENTATIONS if "channels-last" not in name]
 CASES = [
     (group, name) for group in ("sine", "head", "wide", "wide, normalised") for name in ON_ROWS

@@ -197,7 +197,8 @@ def _check_disjoint(root: Path, parts: np.ndarray, labels: np.ndarray) -> None:
         if first_seen.setdefault(label, part) != part:
             raise ValueError(
                 f"{root} has the class {label!r} under both {first_seen[label]} and {part}, but "
-                "few-shot tests need unseen classes: give one of those parts, and it is split"
+                "few-shot tests need unseen classes: give one of those parts, and it is split, "
+                "or give different classes different labels"
             )
 
 

@@ -40,7 +40,7 @@ for tool in memcheck racecheck initcheck; do
 done
 # Meanwhile, the compiled alternatives fill torch's cache, which keeps the timed run short.
 benchmark=("${pytest[@]}" --device cuda -W ignore --benchmark-quiet)
-for workload in sine head deep classifier binary wide test_storm; do
+for workload in sine head deep classifier binary wide test_learners test_storm; do
   timeout 170 "${benchmark[@]}" bench --benchmark-disable -k "compiled and $workload" &>/dev/null &
 done
 status=0

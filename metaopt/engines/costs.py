@@ -40,9 +40,11 @@ class Footprint(NamedTuple):
 def measure(job: Job, chunk: Chunk) -> Footprint:
     """Takes one inner step on one task, and leaves no trace of it."""
     saved: dict[int, int] = {}
+    weights = {point.data_ptr() for point in job.points[0] if type(point) in (Tensor, nn.Parameter)}
 
     def count(tensor: Tensor) -> Tensor:
-        if tensor.layout is torch.strided and not isinstance(tensor, nn.Parameter):
+        # A linear layer saves a view of its weight.
+        if tensor.layout is torch.strided and tensor.data_ptr() not in weights:
             saved[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 

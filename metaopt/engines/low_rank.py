@@ -220,7 +220,7 @@ class _Trajectories:
 
 
 def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    return total if part is None else part if total is None else total + part
+    return total if part is None else part.clone() if total is None else total.add_(part)
 
 
 def outcome(job: Job, plan: Plan, chunk: Chunk) -> Outcome:

@@ -40,7 +40,7 @@ def omniglot(tmp_path):
             for index, ink in enumerate(generator.random((10, 28, 28)) < 0.1):
                 Image.fromarray(~ink).save(place / f"{index}.png")
                 for name, value in zip(
-                    arrays, (ink * np.uint8(255), character, split), strict=True
+                    arrays, (ink * np.uint8(255), f"{folder}{character:02}", split), strict=True
                 ):
                     arrays[name].append(value)
     np.savez(tmp_path / "omniglot.npz", **arrays)

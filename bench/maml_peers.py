@@ -2,9 +2,8 @@
 
 from functools import partial
 
-import higher
+import pytest
 import torch
-import torchopt
 from torch.func import functional_call, grad, grad_and_value, vmap
 
 
@@ -25,6 +24,7 @@ def task_loop(model, loss_fn, inner_lr, steps, *data):
 
 
 def with_higher(model, loss_fn, inner_lr, steps, *data):
+    higher = pytest.importorskip("higher")
     inner = torch.optim.SGD(model.parameters(), inner_lr)
 
     def meta_gradient():
@@ -43,6 +43,7 @@ def with_higher(model, loss_fn, inner_lr, steps, *data):
 
 
 def with_torchopt(model, loss_fn, inner_lr, steps, *data):
+    torchopt = pytest.importorskip("torchopt")
     inner = torchopt.MetaSGD(model, inner_lr)
     state = torchopt.extract_state_dict(model, by="reference")
 

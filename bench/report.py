@@ -5,8 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from matplotlib.figure import Figure
-
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -107,6 +105,8 @@ def summary(groups):
 
 
 def write_docs(groups):
+    from matplotlib.figure import Figure  # a machine that only measures may lack it
+
     page = DOCS / "performance.md"
     text = page.read_text()
     for marker, lines in (("summary", summary(groups)), ("rows", every_row(groups))):

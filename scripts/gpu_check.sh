@@ -26,7 +26,8 @@ check() {
   fi
 }
 
-pytest=("$python" -m pytest -q -p no:cacheprovider)
+# A file whose optional package is missing is reported, and the others still run.
+pytest=("$python" -m pytest -q -p no:cacheprovider --continue-on-collection-errors)
 jobs=()
 check tests 170 "${pytest[@]}" -m cuda tests &
 jobs+=($!)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds for this machine's GPU, then runs the CUDA tests, compute-sanitizer and the benchmarks.
-# The parts' time limits add up to under ten minutes, and a failed test does not stop the rest.
+# Each part has a time limit, and a failed test does not stop the rest.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}

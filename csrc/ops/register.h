@@ -7,8 +7,8 @@
 #include "ops/mlp.h"
 #include "ops/mlp_subspaces.h"
 #include "ops/multi_tensor.h"
-#include "ops/subspace_weighting.h"
 #include "ops/norm_block.h"
+#include "ops/subspace_weighting.h"
 #include "ops/weighting.h"
 
 namespace metaopt::ops {

@@ -87,7 +87,7 @@ def check_batching_pays(job: Job, chunk: Chunk) -> None:
 
 def is_wide(weight: Tensor, rows: int) -> bool:
     """Whether factors with so many rows cost less than stepping a task's own copy of the weight."""
-    return weight.numel() >= max(_LEAST_FACTORED, 0.4 * rows * sum(weight.shape))
+    return weight.numel() >= max(_LEAST_FACTORED, rows * sum(weight.shape))
 
 
 def check_factoring_pays(job: Job, chunk: Chunk, factored: Collection[int] | None = None) -> None:

@@ -69,6 +69,11 @@ def select_task(tree: Tree, index: int) -> Tree:
     return pytree.tree_map_only((Tensor, Unstacked), lambda leaf: leaf[index], tree)
 
 
+def aligned(values: Tensor, like: Tensor) -> Tensor:
+    """A view of `values` that broadcasts along the leading dimensions of `like`."""
+    return values.view(values.shape + (1,) * (like.dim() - values.dim()))
+
+
 def signature(tree: Tree) -> str:
     """Equal for trees that can be stacked."""
     leaves, structure = pytree.tree_flatten(tree)

@@ -53,7 +53,7 @@ def measure(job: Job, chunk: Chunk) -> Footprint:
         # Also the gradients of both final losses, a Hessian product, and the basis's gradient.
         copies += 3 + job.subspaces.dim
         job = model_job(job)
-    run = Runs(SinglePasses(replace(job, steps=1), next(iter(chunk.split(1)))))
+    run = Runs(SinglePasses(replace(job, steps=1), chunk.first()))
     try:
         with rehearsal(chunk.tasks.device), torch.autograd.graph.saved_tensors_hooks(count, _same):
             run.adapt()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from metaopt._trees import Tree, Unstacked, holds_objects, map_tensors, replace_tensors, tensors_in
 from metaopt.data.tasks import Tasks
-from metaopt.engines.batch_norm import BatchNorm, in_mode
+from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.forward import Forward
 from metaopt.engines.heads import Tail
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
@@ -112,7 +112,7 @@ class HeadSplit:
         self._reads_queries = reads_queries
         self._indices = {id(param): index for index, param in enumerate(job.survey.params)}
         with expecting_purity(job.survey, chunk.tasks.device):
-            self._survey = self._probe(SinglePasses(job, next(iter(chunk.split(1)))))
+            self._survey = self._probe(SinglePasses(job, chunk.first()))
         self._own = [self._indices[id(param)] for param in self._survey.params]
 
     def meta_gradient(
@@ -120,7 +120,7 @@ class HeadSplit:
     ) -> tuple[Tensor, Weights]:
         """`run` takes the head's job, and its gradients by the features go back into the body."""
         passes = runs.passes
-        with self._holding(runs) as held:
+        with runs.holding(runs.start) as held:
             features = self._features(passes, held)
             outcomes: list[Outcome] = []
             for column in reversed(range(len(passes.points))):
@@ -156,14 +156,9 @@ class HeadSplit:
         return [adapted[moving.index(index)] for index in sorted(moving)]
 
     def _on_features(self, function: Callable[[Job, Tasks], Tree], runs: Runs) -> Tree:
-        with torch.no_grad(), self._holding(runs) as held:
+        with torch.no_grad(), runs.holding(runs.start) as held:
             features = self._features(runs.passes, held)
         return function(*self._head_job(runs.passes, features, 0))
-
-    @contextmanager
-    def _holding(self, runs: Runs) -> Iterator[Held]:
-        with in_mode(self._job.support_norms, True), runs.passes.holding(runs.start) as held:
-            yield held
 
     def _features(self, passes: Passes, held: Held) -> list[Tensor]:
         """Those of the support set and, if there is one, of the query set."""
@@ -210,10 +205,10 @@ class HeadSplit:
             raise Unsupported("TorchScript hides the head's calls")
         returned: list[Tree] = []
         device = passes.chunk.tasks.device
-        with rehearsal(device), self._holding(Runs(passes)) as held:
+        with rehearsal(device), Runs(passes).holding(passes.start()) as held:
             random_state, buffers = RandomState(device), _buffer_versions(survey)
             with (
-                _watching(self._head, passes.chunk.tasks.device) as calls,
+                _watching(self._head, device) as calls,
                 survey.model.register_forward_hook(lambda *call: returned.append(call[-1])),
             ):
                 loss = self._forward.support_loss(held.support_x, held.support_y)

@@ -96,6 +96,9 @@ class Chunk(NamedTuple):
     def places(self) -> Tensor:
         return torch.arange(len(self.tasks)) if self.positions is None else self.positions
 
+    def first(self) -> "Chunk":
+        return next(iter(self.split(1)))
+
     def after(self, done: int) -> "Chunk":
         return Chunk(self.tasks[done:], self.places()[done:], self.batch_tasks) if done else self
 

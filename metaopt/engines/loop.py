@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -65,6 +66,17 @@ class SinglePasses(Passes):
         return [s for s in self._slots if not s.is_rebuilt(self._copies[s.buffer], s.buffer.shape)]
 
 
+def point_by_point(job: Job, chunk: Chunk, run: Callable[[int], Outcome]) -> Outcome:
+    """Joins the outcomes of each of the job's points, which all see the same random draws."""
+    others = []
+    for point in range(1, len(job.points)):
+        with rehearsal(chunk.tasks.device):
+            others += run(point).gradients
+    outcome = run(0)
+    outcome.gradients.extend(others)
+    return outcome
+
+
 def outcomes(
     job: Job, method: Method, chunk: Chunk, kind: type[SinglePasses]
 ) -> Iterator[tuple[Chunk, Outcome]]:
@@ -73,13 +85,7 @@ def outcomes(
         return passes.outcome(*method(Runs(passes)))
 
     for single in chunk.split(1):
-        others = []
-        for point in range(1, len(job.points)):
-            with rehearsal(chunk.tasks.device):
-                others += run(single, point).gradients
-        outcome = run(single, 0)
-        outcome.gradients.extend(others)
-        yield single, outcome
+        yield single, point_by_point(job, single, partial(run, single))
 
 
 def results(

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from metaopt._trees import Tree, index_tensors
-from metaopt.engines.batch_norm import in_mode
 from metaopt.engines.batched import BatchedPasses, attempt
 from metaopt.engines.forward import Forward
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
 from metaopt.engines.linear_calls import Factors, LinearCalls
-from metaopt.engines.loop import SinglePasses
+from metaopt.engines.loop import SinglePasses, point_by_point
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Runs
 from metaopt.engines.step_rule import PLAIN_SGD
@@ -65,10 +64,9 @@ def plan(job: Job, goal: Goal, chunk: Chunk, pays: Callable[[Tensor, int], bool]
     params = job.survey.params
     matrices = {id(p): i for i, p in enumerate(params) if job.rates[i] and p.dim() == 2}
     with attempt(job, chunk), rehearsal(chunk.tasks.device), torch.no_grad():
-        runs = Runs(SinglePasses(job, next(iter(chunk.split(1)))))
+        runs = Runs(SinglePasses(job, chunk.first()))
         with (
-            in_mode(job.support_norms, True),
-            runs.passes.holding(runs.start) as held,
+            runs.holding(runs.start) as held,
             LinearCalls(matrices, {}, None) as seen,
         ):
             runs.passes.call(Forward(job).support_loss, *runs.support_batch(held, 0))
@@ -151,7 +149,7 @@ class _Trajectories:
             .requires_grad_()
             for index, rows in self._plan.calls
         ]
-        with in_mode(self._job.support_norms, True), passes.holding(self._weights) as held:
+        with self._runs.holding(self._weights) as held:
             batch = self._runs.support_batch(held, step)
             loss, inputs = self._call(self._forward.support_loss, probes, *batch)
 
@@ -189,7 +187,7 @@ class _Trajectories:
 
     def _on_queries(self, function: Callable[..., Tree], arguments: int) -> Tree:
         self._runs.tasks.queries()
-        with in_mode(self._job.support_norms, True), self._passes.holding(self._weights) as held:
+        with self._runs.holding(self._weights) as held:
             return self._call(function, None, *held[1 : 1 + arguments])[0]
 
     def _call(
@@ -225,13 +223,9 @@ def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
 
 def outcome(job: Job, plan: Plan, chunk: Chunk) -> Outcome:
     with attempt(job, chunk):
-        others = []
-        for point in range(1, len(job.points)):
-            with rehearsal(chunk.tasks.device):
-                others += _Trajectories(job, plan, chunk, point).outcome().gradients
-        result = _Trajectories(job, plan, chunk, 0).outcome()
-        result.gradients.extend(others)
-        return result
+        return point_by_point(
+            job, chunk, lambda own: _Trajectories(job, plan, chunk, own).outcome()
+        )
 
 
 def predictions(job: Job, plan: Plan, chunk: Chunk) -> Tree:

@@ -141,12 +141,12 @@ class Runs:
 
     def step_loss(self, weights: Weights, step: int | None) -> Tensor:
         """The loss of one step's rows or, with no step, of the whole support set."""
-        with torch.no_grad(), _second_order(True), self._pass(weights) as held:
+        with torch.no_grad(), _second_order(True), self.holding(weights) as held:
             return self._support_loss(held, step)
 
     def step_gradient(self, weights: Weights, step: int) -> Evaluated:
         """The loss of one step's rows, and its gradient by the `moving` weights."""
-        with _second_order(True), self._pass(weights) as held:
+        with _second_order(True), self.holding(weights) as held:
             loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
             return Evaluated(loss.detach(), self.passes.gradient([loss], moving))
 
@@ -185,7 +185,7 @@ class Runs:
             if keep_path:
                 path.append(Step(weights, state, RandomState(start[0].device), []))
             keeps_graph = keep_path and steps - step <= self.job.kept_graphs
-            with _second_order(keep_path), self._pass(weights) as held:
+            with _second_order(keep_path), self.holding(weights) as held:
                 loss, leaves = loss_of(held, step), [held.leaves[p] for p in self.moving + staying]
                 gradient = self.passes.gradient([loss], leaves, create_graph=keeps_graph)
             if keeps_graph:
@@ -215,7 +215,7 @@ class Runs:
         return Adapted(weights, losses[-1], mean, path if keep_path else None, losses[0])
 
     def _evaluate(self, weights: Weights, loss_of: Callable[[Held], Tensor]) -> Evaluated:
-        with self._pass(weights) as held:
+        with self.holding(weights) as held:
             loss = loss_of(held)
             return Evaluated(loss.detach(), self.passes.gradient([loss], held.leaves))
 
@@ -223,7 +223,7 @@ class Runs:
     def _differentiable_gradient(
         self, weights: Weights, step: int | None
     ) -> Iterator[tuple[Weights, Weights]]:
-        with _second_order(True), self._pass(weights) as held:
+        with _second_order(True), self.holding(weights) as held:
             loss, moving = self._support_loss(held, step), self._stepper.select(held.leaves)
             yield held.leaves, self.passes.gradient([loss], moving, create_graph=True)
 
@@ -236,13 +236,13 @@ class Runs:
                 yield repeated
             return
         held, gradient = taken.graph.pop()
-        with _second_order(True), self._pass(taken.weights):
+        with _second_order(True), self.holding(taken.weights):
             self.passes.resume(held)
             yield held.leaves, gradient
 
     @contextmanager
-    def _pass(self, weights: Weights) -> Iterator[Held]:
-        # The mode lasts through the backward pass, in which a checkpointed block runs again.
+    def holding(self, weights: Weights) -> Iterator[Held]:
+        """For a pass and its backward, in which a checkpointed block needs the same modes."""
         with in_mode(self.job.support_norms, training=True), self.passes.holding(weights) as held:
             yield held
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from metaopt._trees import aligned
 from metaopt.engines.job import Weights
 from metaopt.engines.randomness import RandomState
 from metaopt.engines.runs import Runs
@@ -26,7 +27,7 @@ def adapt_safely(runs: Runs) -> Weights:
         directions, state = stepper.directions(weights, gradient, state, step)
         trial = weights.copy()
         for position, rate, own in zip(runs.moving, stepper.rates, directions, strict=True):
-            trial[position] = weights[position].addcmul(_by_run(damping, own), own, value=-rate)
+            trial[position] = weights[position].addcmul(aligned(damping, own), own, value=-rate)
             trial[position] = trial[position].to(own.dtype)
         random_state.restore()
         trial_loss = runs.step_loss(trial, step)
@@ -34,13 +35,9 @@ def adapt_safely(runs: Runs) -> Weights:
         is_kept |= loss.isnan()  # a NaN in the data must reach the result
         for position in runs.moving:
             own = trial[position]
-            trial[position] = torch.where(_by_run(is_kept, own), own, weights[position])
+            trial[position] = torch.where(aligned(is_kept, own), own, weights[position])
         weights, damping = trial, torch.where(is_kept, damping, damping / 2)
     return weights
-
-
-def _by_run(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(values.shape + (1,) * (like.dim() - values.dim()))
 
 
 def _pull(runs: Runs, weights: Weights) -> Tensor | float:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from metaopt._trees import aligned
 from metaopt.engines.batched import BatchedPasses
 from metaopt.engines.job import Job, Weights
 from metaopt.engines.loop import SinglePasses
@@ -207,7 +208,7 @@ def _one_hot(indices: Tensor, count: int) -> Tensor:
 
 
 def _by_run(values: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return values.view(shape + (1,) * (like.dim() - len(shape)))
+    return aligned(values.view(shape), like)
 
 
 def _weighted(shares: Tensor, gradient: Tensor) -> Tensor:

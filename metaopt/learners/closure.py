@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from metaopt._trees import aligned
 from metaopt.engines.job import Job, Outcome, Weights
 from metaopt.ops.first_order import first_order_only
 from metaopt.ops.precision import no_autocast
@@ -102,7 +103,7 @@ class _PerTaskLosses(torch.autograd.Function):
                 total: Tensor = torch.tensordot(weights.to(per_task), per_task, 1)
                 return total
             own = weights[places.to(weights.device, non_blocking=True)].to(per_task)
-            return per_task * own.view(-1, *[1] * (per_task.dim() - 1))
+            return per_task * aligned(own, per_task)
 
         with no_autocast(weights), torch.no_grad():
             pairs = zip(ctx.places, ctx.saved_tensors, strict=True)

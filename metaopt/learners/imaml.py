@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from metaopt._checks import check_count
+from metaopt._trees import aligned
 from metaopt.data.tasks import Tasks
 from metaopt.engines.goals import Aim, known
 from metaopt.engines.job import Weights
@@ -81,10 +82,7 @@ class IMAML(ProximalLearner):
             return torch.stack([own.reshape(*runs.shape, -1).sum(-1) for own in products]).sum(0)
 
         def add(first: Weights, factor: Tensor, second: Weights) -> Weights:
-            return [
-                a + factor.view(runs.shape + (1,) * (b.dim() - factor.dim())) * b
-                for a, b in zip(first, second, strict=True)
-            ]
+            return [a + aligned(factor, b) * b for a, b in zip(first, second, strict=True)]
 
         direction = residual = [own.to(compute_dtype(own.dtype)) for own in gradient]
         solution = [torch.zeros_like(own) for own in residual]

@@ -44,10 +44,11 @@ def record(benchmark, group, name, function, device, *, first, floor, prepare=No
     setup = None if prepare is None else completed(prepare, device)
     if setup is not None:
         setup()
-    start = time.perf_counter()
-    memory = peak_bytes(call, device)
+    # The call is timed on its own, because the garbage collection before it can take far longer.
+    times = []
+    memory = peak_bytes(lambda: times.append(seconds(call)), device)
     rounds = 1  # a call that takes seconds varies little
-    if time.perf_counter() - start < 2 * budget:
+    if times[0] < 2 * budget:
         rounds = max(3, int(budget / min(seconds(call, setup) for _ in range(2))))
     benchmark.group = group
     benchmark.extra_info.update(name=name, first=first, floor=floor, memory=memory)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from metaopt.ops import library
+from tests.conftest import needs_gpu
 from tests.properties.distortions import distort_call, restride_call
 from tests.properties.draws import Draw
 from tests.properties.valid_calls import VALID_CALLS
@@ -48,6 +49,9 @@ class Operator:
         # A thread keeps its workspace, and a larger one left by another call would hide an overrun.
         with ThreadPoolExecutor(1) as thread, library.instruction_set(self.instruction_set):
             returned = thread.submit(self._call_on, stream, arguments.values()).result()
+        return self.results(returned, arguments)
+
+    def results(self, returned, arguments):
         return tree_leaves([returned, [arguments[name] for name in self.written]])
 
     def _call_on(self, stream, values):
@@ -76,8 +80,13 @@ def operator(request, kernel_device):
         name, kernel_device.type.upper()
     ):
         pytest.skip(f"{name} has no kernel for this device")
+    return Operator(request.param, kernel_device)
+
+
+@pytest.fixture(autouse=True)
+def _restore_threads():
     threads = torch.get_num_threads()
-    yield Operator(request.param, kernel_device)
+    yield
     torch.set_num_threads(threads)
 
 
@@ -104,6 +113,7 @@ def test_the_library_in_use_is_the_sanitized_one():
     assert b"__asan_report" in Path(library.__file__).with_name("_cpu.so").read_bytes()
 
 
+@pytest.mark.sanitize
 def test_valid_calls_give_finite_repeatable_results(operator):
     for _, arguments in operator.draw_calls(CASES // 4):
         call = operator.describe(arguments)
@@ -112,6 +122,22 @@ def test_valid_calls_give_finite_repeatable_results(operator):
         results = operator(arguments)
         assert memory_of(inputs) == before, call
         assert all(own.isfinite().all() for own in results if isinstance(own, Tensor)), call
+        torch.testing.assert_close(results, expected, rtol=0, atol=0, msg=call)
+
+
+@needs_gpu
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", VALID_CALLS)
+def test_a_replayed_call_gives_what_a_direct_one_does(name):
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"metaopt::{name}", "CUDA"):
+        pytest.skip(f"{name} has no CUDA kernel")
+    operator = Operator(name, torch.device("cuda"))
+    for _, arguments in operator.draw_calls(CASES):
+        expected, graph = operator(copied(arguments)), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            returned = operator.function(*arguments.values())
+        graph.replay()
+        results, call = operator.results(returned, arguments), operator.describe(arguments)
         torch.testing.assert_close(results, expected, rtol=0, atol=0, msg=call)
 
 

@@ -60,4 +60,4 @@ setup: .venv/.built
 
 # Needs no network: it uses the torch, pytest, CMake and CUDA toolkit that $(PYTHON) already has.
 gpu-check:
-	PYTHON=$(PYTHON) bash scripts/gpu_check.sh
+	PYTHON=$(PYTHON) ONLY="$(ONLY)" bash scripts/gpu_check.sh $(PARTS)

@@ -200,6 +200,16 @@ def stored(*files):
     return {group: [Row(**row) for row in rows] for group, rows in groups.items()}
 
 
+def fill_page(blocks):
+    """Puts each list of lines after its marker in docs/performance.md."""
+    page = DOCS / "performance.md"
+    text = page.read_text(encoding="utf-8")
+    for marker, lines in blocks.items():
+        block = "\n".join([f"<!-- {marker} -->", "", *lines, "", "<!-- end -->"])
+        text = re.sub(f"<!-- {marker} -->.*?<!-- end -->", block, text, flags=re.DOTALL)
+    page.write_text(text, encoding="utf-8")
+
+
 def write_docs():
     methods, parts = stored(*METHODS), stored(*PARTS)
     steps = {
@@ -216,12 +226,7 @@ def write_docs():
         "overheads": overheads(scaling["overheads"]),
         "rows": every_row(methods | parts),
     }
-    page = DOCS / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for marker, lines in tables.items():
-        block = "\n".join([f"<!-- {marker} -->", "", *lines, "", "<!-- end -->"])
-        text = re.sub(f"<!-- {marker} -->.*?<!-- end -->", block, text, flags=re.DOTALL)
-    page.write_text(text, encoding="utf-8")
+    fill_page(tables)
     chart(methods, "speed")
     chart(parts, "speed-layers")
 

@@ -26,13 +26,12 @@ def masked_weighting(support, query, temperature):
     )
 
 
-def vmapped(learner, *data, compile_mode=None):
+def vmapped(learner, *data, compile_mode=None, chunk_tasks=None):
     """The method as printed, with no guard against divergence.
 
     One vmap over tasks times subspaces, with S v as a product and a sum, compiles to far faster
-    code than nested vmaps with a matrix product.
+    code than nested vmaps with a matrix product. `chunk_tasks` must divide the number of tasks.
     """
-
     torch.func.replace_all_batch_norm_modules_(learner.model)
 
     def loss_at(v, basis, x, y):
@@ -45,18 +44,30 @@ def vmapped(learner, *data, compile_mode=None):
             v = v - INNER_LR * grad(loss_at)(v, basis, x, y)
         return loss_at(v, basis, x, y), loss_at(v, basis, query_x, query_y)
 
-    tasks, data = len(data[0]), [own.repeat_interleave(SUBSPACES, 0) for own in data]
+    tasks = chunk_tasks or len(data[0])
+    parts = (own.repeat_interleave(SUBSPACES, 0).split(tasks * SUBSPACES) for own in data)
+    chunks = list(zip(*parts, strict=True))
 
-    def mean_loss(bases):
+    def mean_loss(bases, chunk):
         by_run = {name: own.expand(tasks, *own.shape).flatten(0, 1) for name, own in bases.items()}
-        losses = (own.view(tasks, SUBSPACES) for own in vmap(final_losses)(by_run, *data))
+        losses = (own.view(tasks, SUBSPACES) for own in vmap(final_losses)(by_run, *chunk))
         return plain_weighting(*losses, TEMPERATURE).mean()
 
     step = grad_and_value(mean_loss)
     if compile_mode is not None:
         step = torch.compile(step, fullgraph=True, dynamic=False, mode=compile_mode)
     bases = {name: basis.detach() for name, basis in named_bases(learner).items()}
-    return lambda: list(step(bases)[0].values())
+
+    def gradient_on(chunk):
+        return list(step(bases, chunk)[0].values())
+
+    def accumulated():
+        total = [torch.zeros_like(basis) for basis in bases.values()]
+        for chunk in chunks:
+            torch._foreach_add_(total, gradient_on(chunk), alpha=1 / len(chunks))
+        return total
+
+    return accumulated if len(chunks) > 1 else partial(gradient_on, *chunks)
 
 
 def named_bases(learner):

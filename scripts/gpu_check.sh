@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Builds for this machine's GPU, then runs the CUDA tests, compute-sanitizer and the benchmarks.
 #
-#   scripts/gpu_check.sh [build] [tests] [sanitizers] [steps] [images] [kernels] [engines]
+#   scripts/gpu_check.sh [build] [huge] [tests] [sanitizers] [steps] [kernels] [engines] [images]
 #
-# With no argument it does all of these. Everything after the build runs at once, except that a
+# With no argument it does all of these. Those between `huge` and `images` run at once, but a
 # benchmark waits to have the machine to itself while it times. A failure stops nothing else.
+# ONLY selects among the benchmarks, as pytest's -k does.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=${LOGS:-outputs/gpu-check}
-parts=" ${*:-build tests sanitizers steps images kernels engines} "
+parts=" ${*:-build huge tests sanitizers steps kernels engines images} "
 mkdir -p "$logs"
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 export METAOPT_GPU_LOCK=$logs/lock
@@ -17,9 +18,9 @@ export METAOPT_GPU_LOCK=$logs/lock
 wants() { [[ $parts == *" $1 "* ]]; }
 
 capability='import torch; print("%d%d" % torch.cuda.get_device_capability())'
+CUDAARCHS=$("$python" -c "$capability") || { echo "gpu-check needs a GPU and a CUDA torch"; exit 1; }
+export CUDAARCHS
 if wants build; then
-  CUDAARCHS=$("$python" -c "$capability") || { echo "gpu-check needs a GPU and a CUDA torch"; exit 1; }
-  export CUDAARCHS
   "$python" setup.py --quiet build_ext --inplace >"$logs/build.log" 2>&1 || { tail -n 40 "$logs/build.log"; exit 1; }
 fi
 
@@ -29,7 +30,7 @@ start() {
   local log=$logs/${1//[^[:alnum:]]/_}.log name=$1
   shift
   if "$@" >"$log" 2>&1; then
-    echo "$name: passed after $SECONDS s"
+    echo "$name: $(sed -En 's/^=+ (.*) in [0-9].*/\1/p' "$log" | tail -n 1) after $SECONDS s"
   else
     echo "$name: FAILED; see $log"
     false
@@ -37,8 +38,19 @@ start() {
   jobs+=($!)
 }
 
-pytest=("$python" -m pytest -q -p no:cacheprovider --tb=short)
+status=0
+finish() {
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  jobs=()
+}
+
+# A log names each test as it ends, so that a run which is cut short still says what failed.
+pytest=("$python" -m pytest -v -rfEs -p no:cacheprovider --tb=short)
 check=(flock --shared "$METAOPT_GPU_LOCK")
+if wants huge; then
+  start huge env METAOPT_HUGE=1 "${pytest[@]}" -p no:benchmark -m cuda tests/ops/test_huge_tensors.py
+  finish # it needs half of the card's memory
+fi
 if wants tests; then
   start tests "${check[@]}" "${pytest[@]}" -p no:benchmark -n 8 --dist worksteal --side-stream \
     --continue-on-collection-errors -m cuda tests
@@ -56,31 +68,42 @@ if wants sanitizers; then
   done
 fi
 
+# measure JSON OPTIONS...
+# Earlier results stay unless there are new ones. Status 5 means that ONLY left nothing to run.
+measure() {
+  "${pytest[@]}" -W ignore --benchmark-quiet --benchmark-json "$1.draft" "${@:2}"
+  local result=$?
+  if [ -s "$1.draft" ]; then mv "$1.draft" "$1"; else rm -f "$1.draft"; fi
+  [ $result = 0 ] || [ $result = 5 ]
+}
+
 # benchmark FILE NAME KEYWORDS
 benchmark() {
-  start "$1 $2" "${pytest[@]}" -W ignore --benchmark-quiet -k "$3" "bench/gpu/test_$1.py" \
-    --benchmark-json "$logs/$1-$2.json"
+  start "$1 $2" measure "$logs/$1-$2.json" -k "$3 and (${ONLY:-test_})" "bench/gpu/test_$1.py"
 }
-if wants steps || wants images; then
-  for method in Reptile MAML MUSML; do
-    for workload in sine head wide omniglot mini sine4096; do
-      selected="$method-$workload-"
-      # Compiling vmap on images takes over five minutes, so only the part `images` does it.
-      if [[ $workload == omniglot || $workload == mini ]]; then
-        wants images || selected+=" and not compiled"
-      else
-        wants steps || continue
-      fi
-      benchmark steps "$method-$workload" "$selected"
+methods=(Reptile MAML MUSML)
+if wants steps; then
+  for method in "${methods[@]}"; do
+    for workload in sine head wide sine4096; do
+      benchmark steps "$method-$workload" "$method-$workload-"
     done
   done
 fi
-wants kernels && benchmark kernels all test_
+if wants kernels; then
+  for file in updates layers; do benchmark "$file" all test_; done
+fi
 if wants engines; then
-  for method in Reptile MAML MUSML; do benchmark engines "$method" "$method"; done
+  for method in "${methods[@]}"; do benchmark engines "$method" "$method"; done
+fi
+finish
+
+# One method at a time, because its alternatives take up to 50 GB.
+if wants images; then
+  for method in "${methods[@]}"; do
+    for workload in omniglot mini; do benchmark steps "$method-$workload" "$method-$workload-"; done
+    finish
+  done
 fi
 
-status=0
-for job in "${jobs[@]}"; do wait "$job" || status=1; done
-if compgen -G "$logs/*.json" >/dev/null; then "$python" -m bench.gpu.report "$logs"/*.json; fi
+if compgen -G "$logs/*.json" >/dev/null; then "$python" -m bench.gpu.report "$logs"/*.json || status=1; fi
 exit $status

@@ -9,6 +9,7 @@ import os
 import time
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -17,7 +18,14 @@ from bench.timing import first_call
 
 DEVICE = torch.device("cuda")
 WARM_UP_CALLS = 5  # compiled and captured steps have settled by then
-ROUND_SECONDS, ROUNDS = 0.02, 9
+ROUND_SECONDS, ROUNDS, SETTLING_SECONDS = 0.02, 9, 0.1
+
+
+class Target(NamedTuple):
+    """The least speed-up over a group's best other row, once the row `rival` is among them."""
+
+    ratio: float
+    rival: str
 
 
 def clock():
@@ -64,13 +72,22 @@ def captured(step):
     return lambda keep_alive=step: graph.replay()
 
 
-def record(benchmark, group, name, step, *, first, floor=None):
+def settled_seconds(step):
+    """The time of one call. A process that has waited for the machine is slow at first."""
+    times = []
+    while sum(times) < SETTLING_SECONDS:
+        start = clock()
+        step()
+        times.append(clock() - start)
+    return min(times)
+
+
+def record(benchmark, group, name, step, *, first):
+    """Check the result first: whatever is timed goes into the tables."""
     own_machine()
-    start = clock()
-    step()
-    once = clock() - start
+    once = settled_seconds(step)
     benchmark.group = group
     card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    benchmark.extra_info.update(name=name, first=first, floor=floor, card=card)
+    benchmark.extra_info.update(name=name, first=first, floor=None, card=card)
     rounds = ROUNDS if once < ROUND_SECONDS else 3 if once < 10 * ROUND_SECONDS else 1
     benchmark.pedantic(step, rounds=rounds, iterations=max(1, int(ROUND_SECONDS / once)))

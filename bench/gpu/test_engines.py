@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import metaopt
 from bench import networks
-from bench.gpu.contest import DEVICE, MARKS, record, share_machine, warmed
+from bench.gpu.contest import DEVICE, MARKS, Target, record, share_machine, warmed
 from metaopt.models import conv4, mlp
 
 pytestmark = MARKS
@@ -27,6 +27,11 @@ MODELS = {
     "Conv4, 1 shot": (lambda: conv4(1, 64, 5, 28), (32, 5, 1, 28, 28), IMAGES),
     "Conv4, 2 tasks": (lambda: conv4(3, 32, 5, 84), (2, 25, 3, 84, 84), IMAGES),
     "ResNet-12": (lambda: networks.resnet12(5), (4, 5, 3, 32, 32), IMAGES),
+}
+METHODS = "Reptile", "MAML", "MUSML"
+GROUP = "Engines: {}, {}"
+TARGETS = {
+    GROUP.format(method, model): Target(0.9, "batched") for method in METHODS for model in MODELS
 }
 
 
@@ -49,11 +54,11 @@ def subjects(model_name, method):
     [
         (model, method, engine)
         for model, (*_, engines) in MODELS.items()
-        for method in ("Reptile", "MAML", "MUSML")
+        for method in METHODS
         for engine in ("auto", *engines)
     ],
 )
 def test_engine(benchmark, model, method, engine):
     step, first, chosen = subjects(model, method)[engine]
     name = f"metaopt, auto ({chosen})" if engine == "auto" else engine
-    record(benchmark, f"Engines: {method}, {model}", name, step, first=first)
+    record(benchmark, GROUP.format(method, model), name, step, first=first)

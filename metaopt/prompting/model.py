@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from metaopt.data.tasks import Tasks
 from metaopt.data.texts import checked_texts
+from metaopt.engines.randomness import is_captured
 from metaopt.nn.prompt_pool import PromptPool
 from metaopt.prompting.label_words import Words, word_tokens
 from metaopt.prompting.reader import Reader, Reading, without_half_types
@@ -50,6 +51,7 @@ class PromptedModel(nn.Module):
                 f"the tasks are on device {tasks.device}, but the model is on "
                 f"{self.reader.device}: move them to one device"
             )
+        self._check_not_captured()
         classes: Sequence[Classes] = [None] * len(tasks) if tasks.classes is None else tasks.classes
         for labels, own in zip(tasks.support_y, classes, strict=True):
             self._check_labels(labels, own)
@@ -62,6 +64,7 @@ class PromptedModel(nn.Module):
 
     def prepare(self, sets: Sequence[Sequence[str]], classes: Sequence[Classes]) -> list[Inputs]:
         """The inputs for each set of texts, whose labels stand for its `classes`."""
+        self._check_not_captured()
         reader, sizes, texts = self.reader, list(map(len, sets)), list(chain(*sets))
         word_rows = list(map(reader.word_rows, classes))
         tokens = reader.template(texts, with_prompt=True, device=reader.device)
@@ -83,6 +86,13 @@ class PromptedModel(nn.Module):
         self, queries: Tensor, word_rows: Tensor | None = None, **tokens: Tensor
     ) -> Reading:
         return self.reader.read(Tokens(**tokens), self.pool(queries), word_rows)
+
+    def _check_not_captured(self) -> None:
+        if is_captured(self.reader.device):
+            raise RuntimeError(
+                "texts are tokenized on the host, which a CUDA graph cannot repeat: "
+                "call this outside torch.cuda.graph"
+            )
 
     def _check_labels(self, labels: Tensor, classes: Classes) -> None:
         if labels.dim() != 1 or labels.dtype is not torch.int64:

@@ -399,3 +399,12 @@ def test_a_template_may_name_special_tokens_other_than_the_mask():
 def test_bfloat16_does_not_hide_that_padding_changes_a_model():
     options = {"dtype": torch.bfloat16, "template": "{mask} music: {prompt} {text}"}
     assert not build("convbert", **options)[0].model.reader.lm.can_pad
+
+
+def test_texts_are_refused_in_the_users_cuda_graph(monkeypatch):
+    learner, _ = build(words=None)
+    fitted = learner.adapt(["rain", "music"], [0, 1])
+    monkeypatch.setattr("metaopt.prompting.model.is_captured", lambda device: True)
+    for call, texts in [(learner.closure, batch()), (learner.predict, batch()), (fitted, ["rain"])]:
+        with pytest.raises(RuntimeError, match="tokenized on the host"):
+            call(texts)

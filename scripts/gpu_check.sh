@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
 # Builds for this machine's GPU, then runs the CUDA tests, compute-sanitizer and the benchmarks.
 #
-#   scripts/gpu_check.sh [build] [huge] [tests] [sanitizers] [steps] [kernels] [engines] [images]
+#   scripts/gpu_check.sh [build] [huge] [tests] [steps] [kernels] [engines] [sanitizers] [images]
 #
-# With no argument it does all of these. Those between `huge` and `images` run at once, but a
+# With no argument it does all of these, in order. Tests, steps and kernels run at once, but a
 # benchmark waits to have the machine to itself while it times. A failure stops nothing else.
 # ONLY selects among the benchmarks, as pytest's -k does.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=${LOGS:-outputs/gpu-check}
-parts=" ${*:-build huge tests sanitizers steps kernels engines images} "
+parts=" ${*:-build huge tests steps kernels engines sanitizers images} "
 mkdir -p "$logs"
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 export METAOPT_GPU_LOCK=$logs/lock
@@ -46,26 +46,13 @@ finish() {
 
 # A log names each test as it ends, so that a run which is cut short still says what failed.
 pytest=("$python" -m pytest -v -rfEs -p no:cacheprovider --tb=short)
-check=(flock --shared "$METAOPT_GPU_LOCK")
 if wants huge; then
   start huge env METAOPT_HUGE=1 "${pytest[@]}" -p no:benchmark -m cuda tests/ops/test_huge_tensors.py
   finish # it needs half of the card's memory
 fi
 if wants tests; then
-  start tests "${check[@]}" "${pytest[@]}" -p no:benchmark -n 8 --dist worksteal --side-stream \
-    --continue-on-collection-errors -m cuda tests
-fi
-if wants sanitizers; then
-  # Without torch's caching allocator, every tensor is an allocation that the sanitizer can bound.
-  mapfile -t files < <(grep -rl --include='*.py' 'mark\.sanitize' tests)
-  for tool in memcheck racecheck initcheck; do
-    only=(--kernel-name kns=metaopt) options=()
-    # initcheck must see torch's kernels write, and cuDNN's reads would fill its report.
-    [ "$tool" = initcheck ] && only=() options=(--no-cudnn)
-    start "$tool" "${check[@]}" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-      compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 "${only[@]}" \
-      "${pytest[@]}" -p no:benchmark -n 4 -m "cuda and sanitize" "${options[@]}" "${files[@]}"
-  done
+  start tests flock --shared "$METAOPT_GPU_LOCK" "${pytest[@]}" -p no:benchmark -n 8 \
+    --dist worksteal --side-stream --continue-on-collection-errors -m cuda tests
 fi
 
 # measure JSON OPTIONS...
@@ -92,10 +79,26 @@ fi
 if wants kernels; then
   for file in updates layers; do benchmark "$file" all test_; done
 fi
+finish
+
 if wants engines; then
   for method in "${methods[@]}"; do benchmark engines "$method" "$method"; done
+  finish
 fi
-finish
+
+if wants sanitizers; then
+  # Without torch's caching allocator, every tensor is an allocation that the sanitizer can bound.
+  mapfile -t files < <(grep -rl --include='*.py' 'mark\.sanitize' tests)
+  for tool in memcheck racecheck initcheck; do
+    only=(--kernel-name kns=metaopt) options=()
+    # initcheck must see torch's kernels write, and cuDNN's reads would fill its report.
+    [ "$tool" = initcheck ] && only=() options=(--no-cudnn)
+    start "$tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+      compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 "${only[@]}" \
+      "${pytest[@]}" -p no:benchmark -n 4 -m "cuda and sanitize" "${options[@]}" "${files[@]}"
+  done
+  finish
+fi
 
 # One method at a time, because its alternatives take up to 50 GB.
 if wants images; then

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import DeviceType
+from torch.nn.utils import parameters_to_vector
 from torch.profiler import ProfilerActivity, profile
 
 import metaopt
@@ -17,7 +18,16 @@ from metaopt.ops import library
 from metaopt.optim import VRReptile
 from tests.conftest import needs_gpu
 from tests.helpers import assert_equal, nothing_changes, random_tasks, small_mlp
-from tests.trainers import each_trainer, learning, regression, trained, trainer, vr_reptile
+from tests.trainers import (
+    each_trainer,
+    learning,
+    prompter,
+    regression,
+    trained,
+    trainer,
+    vr_reptile,
+)
+from tests.users_graph import capturing
 
 pytestmark = [pytest.mark.cuda, needs_gpu]
 
@@ -62,22 +72,28 @@ def test_steps_on_a_side_stream_repeat_bit_for_bit_and_never_wait(name, dtype):
 @pytest.mark.usefixtures("repeatable_cudnn")
 @each_trainer
 def test_steps_in_the_users_own_graph(name, dtype):
-    expected = trained(name, "cuda", dtype, 5)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    if name == "MetaPrompter":
+        pytest.skip("it is refused, as the next test shows")
+    expected, stream = trained(name, "cuda", dtype, 5), torch.cuda.Stream()
     model, step = trainer(name, "cuda", dtype)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
         step()
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph):
+    with capturing() as graph:
         step()
-    captured = copy.deepcopy(list(model.parameters()))
+    start = parameters_to_vector(model.parameters()).detach().double()
     for _ in range(3):
         graph.replay()
     tolerance = 1e-9 if dtype is torch.float64 else max(2e-3, 2 * torch.finfo(dtype).eps)
     assert_equal(list(model.parameters()), expected, tolerance)
-    assert not all(map(torch.equal, model.parameters(), captured))
+    # That tolerance can exceed a whole step. Some weights may differ: Adam amplifies the noise
+    # that is the gradient of a bias before a batch norm.
+    moved, due = (
+        parameters_to_vector(end).detach() - start for end in (model.parameters(), expected)
+    )
+    assert ((moved - due).abs() <= 0.1 * due.abs())[due != 0].double().mean() > 0.7
 
 
 with_dropout = partial(regression, model=lambda to: nn.Sequential(nn.Dropout(), small_mlp(to)))
@@ -89,14 +105,14 @@ with_dropout = partial(regression, model=lambda to: nn.Sequential(nn.Dropout(), 
     [
         (partial(vr_reptile, inner_batch_size=2), "same inner mini-batches"),
         (partial(learning, metaopt.MAML, problem=with_dropout), "draws random numbers"),
+        (prompter, "tokenized on the host"),
     ],
 )
 def test_what_a_replay_would_get_wrong_is_refused(build, reason):
     model, step = build("cuda", torch.float64)
     step()
-    with nothing_changes(model), pytest.raises(RuntimeError, match=reason):  # noqa: SIM117
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            step()
+    with nothing_changes(model), pytest.raises(RuntimeError, match=reason), capturing():
+        step()
 
 
 def test_a_bad_label_blocks_its_step_and_is_raised_later():

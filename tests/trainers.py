@@ -1,4 +1,4 @@
-"""A small training step for every learner, engine, weighting and layer that never waits for a GPU.
+"""A small training step for each learner, engine and weighting, and each layer that never waits.
 
 Each builder takes a device and a dtype, and returns what trains and its step.
 """
@@ -22,6 +22,7 @@ from tests.helpers import (
     step_with_closure,
     step_with_previous,
 )
+from tests.language_models import tiny
 
 
 def regression(device, dtype, model=small_mlp, count=4):
@@ -69,6 +70,15 @@ def protonet(device, dtype):
     x, y = random_tasks(device, dtype).support_x, torch.arange(3, device=device).repeat(4, 2)
     optimizer = STORM(learner.parameters(), 0.1)
     return learner, lambda: optimizer.step(learner.closure(metaopt.Tasks(x, y, x, y)))
+
+
+def prompter(device, dtype):
+    masked_lm, tokenizer = tiny(dtype=dtype)
+    learner = metaopt.MetaPrompter(masked_lm.to(device), tokenizer, ["rain", "music"], 2, 2, 0.1, 2)
+    texts, labels = ["rain", "the weather", "play music", "play me"], [0, 0, 1, 1]
+    tasks = next(iter(metaopt.data.Episodes(texts, labels, 2, 1, 1, 4))).to(device)
+    optimizer = STORMAdam(learner.parameters())
+    return learner, lambda: optimizer.step(learner.closure(tasks))
 
 
 def storm(form, device, dtype):
@@ -133,6 +143,7 @@ TRAINERS = {
     },
     "ANIL": partial(learning, metaopt.ANIL, problem=normalised, head="3"),
     "ProtoNet": protonet,
+    "MetaPrompter": prompter,
     **{
         weighting.__name__: partial(learning, metaopt.FOMAML, weighting=weighting)
         for weighting in (MGDA, PCGrad, CAGrad, SIMOL)

@@ -7,7 +7,8 @@ with `METAOPT_GPU_LOCK` naming a file, each then has the machine to itself while
 import fcntl
 import os
 import time
-from functools import cache
+import traceback
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +23,10 @@ ROUND_SECONDS, ROUNDS, SETTLING_SECONDS = 0.02, 9, 0.1
 
 
 class Target(NamedTuple):
-    """The least speed-up over a group's best other row, once the row `rival` is among them."""
+    """The least speed-up over a group's best other row, once `rivals` are among them."""
 
     ratio: float
-    rival: str
+    rivals: tuple[str, ...]
 
 
 def clock():
@@ -68,8 +69,22 @@ def captured(step):
     with torch.cuda.stream(stream):
         step()
     with torch.cuda.graph(graph, stream=stream):
-        step()
-    return lambda keep_alive=step: graph.replay()
+        output = step()
+
+    def replay(keep_alive=step):
+        graph.replay()
+        return output
+
+    return replay
+
+
+def attempted(prepare, *arguments):
+    """Calls it now, and returns a function that gives its result or fails the row that asks."""
+    try:
+        result = prepare(*arguments)
+    except Exception:
+        return partial(pytest.fail, traceback.format_exc(), pytrace=False)
+    return lambda: result
 
 
 def settled_seconds(step):

@@ -41,8 +41,8 @@ def verdict(target, ratio, rows):
     """A further rival could only lower the ratio, so a miss is certain without it."""
     if ratio < target.ratio:
         return f"{target.ratio:g}x, missed"
-    is_timed = any(row.name == target.rival for row in rows)
-    return f"{target.ratio:g}x, " + ("met" if is_timed else f"open without {target.rival}")
+    absent = [rival for rival in target.rivals if all(row.name != rival for row in rows)]
+    return f"{target.ratio:g}x, " + (f"open without {' and '.join(absent)}" if absent else "met")
 
 
 def contest(group, rows):
@@ -78,7 +78,7 @@ def page(groups):
     return [
         *(f"Measured on: {'; '.join(cards)}.", ""),
         *section(groups, [group for group in TARGETS if group not in test_engines.TARGETS]),
-        *("", '`engine="auto"` against each engine, asked for by name:', ""),
+        *("", '`engine="auto"` against engines asked for by name:', ""),
         *section(groups, test_engines.TARGETS),
     ]
 

@@ -1,4 +1,4 @@
-"""`engine="auto"` against every engine that can run a model, on both sides of each threshold."""
+"""`engine="auto"` against the engines that could be fastest, on both sides of each threshold."""
 
 from functools import lru_cache
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import metaopt
 from bench import networks
-from bench.gpu.contest import DEVICE, MARKS, Target, record, share_machine, warmed
+from bench.gpu.contest import DEVICE, MARKS, Target, attempted, record, share_machine, warmed
 from metaopt.models import conv4, mlp
 
 pytestmark = MARKS
@@ -31,7 +31,9 @@ MODELS = {
 METHODS = "Reptile", "MAML", "MUSML"
 GROUP = "Engines: {}, {}"
 TARGETS = {
-    GROUP.format(method, model): Target(0.9, "batched") for method in METHODS for model in MODELS
+    GROUP.format(method, model): Target(0.9, engines)
+    for method in METHODS
+    for model, (*_, engines) in MODELS.items()
 }
 
 
@@ -41,12 +43,13 @@ def subjects(model_name, method):
     build, shape, engines = MODELS[model_name]
     x, y = torch.randn(shape, device=DEVICE), torch.randint(5, shape[:2], device=DEVICE)
     model = build().to(DEVICE)
-    found = {}
-    for engine in ("auto", *engines):
+
+    def prepare(engine):
         learner = getattr(metaopt, method)(model, F.cross_entropy, engine=engine)
         step = learner.closure(metaopt.Tasks(x, y, x, y))
-        found[engine] = step, warmed(step), learner.explain(metaopt.Tasks(x, y, x, y)).split()[1]
-    return found
+        return step, warmed(step), learner.explain(metaopt.Tasks(x, y, x, y)).split()[1]
+
+    return {engine: attempted(prepare, engine) for engine in ("auto", *engines)}
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,6 @@ def subjects(model_name, method):
     ],
 )
 def test_engine(benchmark, model, method, engine):
-    step, first, chosen = subjects(model, method)[engine]
+    step, first, chosen = subjects(model, method)[engine]()
     name = f"metaopt, auto ({chosen})" if engine == "auto" else engine
     record(benchmark, GROUP.format(method, model), name, step, first=first)

@@ -19,11 +19,11 @@ GENERAL, LEAN = "torch.linalg", "torch.linalg, lean"
 TARGETS = {
     **{
         CCA_GROUP.format(shape): Target(
-            10 if shape == (100, 20, 20) else 2, LEAN if shape[-1] == shape[-2] else GENERAL
+            10 if shape == (100, 20, 20) else 2, (LEAN if shape[-1] == shape[-2] else GENERAL,)
         )
         for shape in CCA_SHAPES
     },
-    **{WEIGHTING_GROUP.format(shape): Target(2, "eager") for shape in WEIGHTING_SHAPES},
+    **{WEIGHTING_GROUP.format(shape): Target(2, ("eager",)) for shape in WEIGHTING_SHAPES},
 }
 
 

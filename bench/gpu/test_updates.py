@@ -58,7 +58,9 @@ UPDATES = {
     "Discount": (1 + 1, discount),
 }
 GROUP = "{}, 100 M weights in {}"
-TARGETS = {GROUP.format(name, count): Target(0.85, COPY) for name in UPDATES for count in TENSORS}
+TARGETS = {
+    GROUP.format(name, count): Target(0.85, (COPY,)) for name in UPDATES for count in TENSORS
+}
 
 
 @pytest.mark.parametrize("name", ["metaopt", COPY])

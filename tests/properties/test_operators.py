@@ -18,6 +18,7 @@ from tests.conftest import needs_gpu
 from tests.properties.distortions import distort_call, restride_call
 from tests.properties.draws import Draw
 from tests.properties.valid_calls import VALID_CALLS
+from tests.users_graph import capturing
 
 CASES = int(os.environ.get("METAOPT_CASES", "16"))
 # A crash takes pytest's report with it, so each call can be written to a file first.
@@ -133,8 +134,8 @@ def test_a_replayed_call_gives_what_a_direct_one_does(name):
         pytest.skip(f"{name} has no CUDA kernel")
     operator = Operator(name, torch.device("cuda"))
     for _, arguments in operator.draw_calls(CASES):
-        expected, graph = operator(copied(arguments)), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        expected = operator(copied(arguments))
+        with capturing() as graph:
             returned = operator.function(*arguments.values())
         graph.replay()
         results, call = operator.results(returned, arguments), operator.describe(arguments)

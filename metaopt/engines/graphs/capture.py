@@ -95,17 +95,17 @@ class Graph(Generic[_T]):
         try:
             self._graph.capture_end()
         except Exception:
-            # torch leaves its allocator and its generator as they are during a capture.
             stage.failed.append(self._graph)
             stage.graphs.clear()
-            with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(stage.stream.device_index, pool)
-                torch._C._cuda_releasePool(stage.stream.device_index, pool)
-            _capture_nothing()
+            recover_from_failed_capture(pool)
             raise
 
 
-def _capture_nothing() -> None:
+def recover_from_failed_capture(pool: tuple[int, int]) -> None:
+    """Torch leaves its allocator and its generator capturing. Call this on a side stream."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device="cuda")

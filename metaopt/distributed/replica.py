@@ -1,11 +1,12 @@
 """Makes the ranks' copies of a model equal, and notices when they no longer are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from metaopt._capture import is_captured
 from metaopt.distributed.ranks import Group, GroupChoice, Ranks, digest
 from metaopt.distributed.roll_call import INDEPENDENT_RUNS, RankError
 
@@ -34,7 +35,8 @@ class Replica(Group):
         params = list(owner.parameters()) if isinstance(owner, nn.Module) else owner
         identity = [id(ranks.roll_call), *map(id, params)]
         is_new = identity != self._identity
-        if not is_new and (ranks.roll_call.count < self._due or _is_capturing(params)):
+        is_due = ranks.roll_call.count >= self._due
+        if not is_new and (not is_due or (params and is_captured(params[0].device))):
             return
         state = _state_of(owner)
         own = None if is_new else self._without_waiting(_checksum(state))
@@ -188,7 +190,3 @@ def _is_close(own: Tensor, first: Tensor) -> bool:
         return False
     slack = torch.finfo(first.dtype).eps ** 0.75 * first.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(own, first, rtol=0, atol=slack, equal_nan=True)
-
-
-def _is_capturing(params: Sequence[Tensor]) -> bool:
-    return bool(params) and params[0].is_cuda and torch.cuda.is_current_stream_capturing()

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metaopt._capture import is_captured
 from metaopt._trees import Tree, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Chunk, Job
 from metaopt.engines.module_watch import is_watched, watches_paused
-from metaopt.engines.randomness import is_captured, refusing_captured_draws
+from metaopt.engines.randomness import refusing_captured_draws
 from metaopt.engines.underflow import autocasts_to_float16
 
 

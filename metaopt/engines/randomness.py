@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from metaopt._capture import is_captured
+
 _is_rehearsal = ContextVar("is_rehearsal", default=False)
 _rewinds: ContextVar[list[None] | None] = ContextVar("rewinds", default=None)
 
@@ -70,11 +72,6 @@ def rehearsal(device: torch.device) -> Iterator[None]:
 
 def is_rehearsal() -> bool:
     return _is_rehearsal.get()
-
-
-def is_captured(device: torch.device) -> bool:
-    """Whether a CUDA graph is being captured, whose generator can be neither read nor set."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """Keeps inner backward passes out of float16 autocast, where no `GradScaler` can reach them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from metaopt._backward_graph import nodes_behind
 from metaopt._trees import Tree, tensors_in
 
 
@@ -22,8 +22,8 @@ def check_for_float16(params: list[Tensor], result: Tree) -> bool:
     A model that is stored in float16 is its user's choice, and passes. Returns whether `result` had
     a graph to check.
     """
-    roots = [tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None]
-    casts = list(filter(_casts_to_float16, _graph(roots)))
+    nodes = list(nodes_behind(tensors_in(result)))
+    casts = list(filter(_casts_to_float16, nodes))
     if casts and (any(map(_reads_a_wider_leaf, casts)) or _has_only_wider_frozen_weights(params)):
         raise RuntimeError(
             "the model casts its weights to float16, as autocast does. No GradScaler can reach "
@@ -31,17 +31,7 @@ def check_for_float16(params: list[Tensor], result: Tree) -> bool:
             "the model in float32 with autocast outside the learner. In Accelerate and Fabric, "
             "prepare the learner, not its model"
         )
-    return bool(roots)
-
-
-def _graph(roots: list[Any]) -> Iterator[Any]:
-    nodes, seen = roots.copy(), {None, *roots}
-    for node in nodes:
-        yield node
-        for source, _ in node.next_functions:
-            if source not in seen:
-                seen.add(source)
-                nodes.append(source)
+    return bool(nodes)
 
 
 def _casts_to_float16(node: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from metaopt._capture import is_captured
 from metaopt.ops.batching import batch_first, define
 from metaopt.ops.cca import SETTINGS, check, solve_unchecked
 from metaopt.ops.cca_newton import ACCEPTABLE_RESIDUAL
@@ -73,24 +74,19 @@ define(
 )
 
 
-def _is_captured(tensor: Tensor) -> bool:
-    """Whether a CUDA graph is being recorded, which forbids waiting for the device."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _regression(covariance: Tensor, given: slice, missing: slice, ridge: float) -> Tensor:
     """The matrix that predicts one centred view from the other."""
     block = covariance[..., given, given]
     variance = block.diagonal(0, -2, -1).mean(-1)[..., None, None]
     variance = torch.where(variance > 0, variance, 1)
-    factor = cholesky(block / variance, ridge, check=not _is_captured(covariance))
+    factor = cholesky(block / variance, ridge, check=not is_captured(covariance.device))
     return torch.cholesky_solve(covariance[..., given, missing] / variance, factor)
 
 
 def _solve_population(covariance: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
     rows = covariance.new_full(covariance.shape[:-2], math.inf)
     shift, _, report = solve_unchecked(covariance, rows, *settings)
-    if not _is_captured(covariance):  # The maps are kept, so no later solve would raise.
+    if not is_captured(covariance.device):  # The maps are kept, so no later solve would raise.
         check(covariance, rows, report)
     x, y = slice(settings.split), slice(settings.split, None)
     fill = torch.zeros_like(shift)
@@ -105,7 +101,7 @@ _solved = WeakIdKeyDictionary()
 
 def _fixed_maps(owner: Tensor, covariance: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     """`M - I` for an endless batch, and the regressions of each view on the other."""
-    if _is_captured(covariance):
+    if is_captured(covariance.device):
         return _solve_population(covariance, Settings(*settings))
     # Values are compared, because buffers get copied, and written through `.data`.
     shape, first = covariance.shape, covariance[(0,) * (covariance.dim() - 2)]

@@ -9,6 +9,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from metaopt._capture import is_captured
+
 Polls: TypeAlias = dict[object, Callable[[], None]]
 """Functions that raise if word of a fault has reached the host."""
 
@@ -25,7 +27,7 @@ class HostMirror:
         """The newest values of `tensor` that have reached the host, or at first zeros."""
         if not tensor.is_cuda:
             return tensor.tolist()
-        if torch.cuda.is_current_stream_capturing():
+        if is_captured(tensor.device):
             return None
         if self._copy is None:
             with torch.inference_mode(False):

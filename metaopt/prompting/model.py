@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from metaopt._capture import is_captured
 from metaopt.data.tasks import Tasks
 from metaopt.data.texts import checked_texts
-from metaopt.engines.randomness import is_captured
 from metaopt.nn.prompt_pool import PromptPool
 from metaopt.prompting.label_words import Words, word_tokens
 from metaopt.prompting.reader import Reader, Reading, without_half_types

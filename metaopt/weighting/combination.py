@@ -55,9 +55,8 @@ def combine(
         proposal = weighting.propose(tasks)
         current, products = weigh(jacobians[0], proposal.weights, has_products=may_learn)
         previous = [weigh(jacobian, proposal.weights)[0] for jacobian in jacobians[1:]]
-        return [current, *previous], partial(
-            proposal.learn, products
-        ) if may_learn else learn_nothing
+        learn = partial(proposal.learn, products) if may_learn else learn_nothing
+        return [current, *previous], learn
 
 
 def solve(

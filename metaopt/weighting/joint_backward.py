@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from metaopt._backward_graph import nodes_behind
 from metaopt.data.tasks import Tasks
 from metaopt.distributed.ranks import Ranks
 from metaopt.distributed.replica import Replica
@@ -148,17 +149,11 @@ class JointBackward:
 def _reached_leaves(losses: Sequence[Tensor]) -> set[Tensor]:
     """The tensors whose `.grad` a backward pass would add to."""
     leaves = {loss for loss in losses if loss.is_leaf and loss.requires_grad}
-    nodes = list({loss.grad_fn for loss in losses if loss.grad_fn is not None})
-    seen = set(nodes)
-    for node in nodes:
+    for node in nodes_behind(losses):
         if getattr(node, "shares", None) is not None:
             raise ValueError(
                 "a learner's losses already cover every rank: use learner.closure(tasks, weighting)"
             )
         if (leaf := getattr(node, "variable", None)) is not None:
             leaves.add(leaf)
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                nodes.append(child)
     return leaves

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from metaopt._capture import is_captured
 from metaopt._trees import signature, tensors_in
 from metaopt.engines.goals import Aim
 from metaopt.engines.inner_optimizers import InnerAdam, InnerMomentum
 from metaopt.engines.job import Chunk, Job, Unsupported
-from metaopt.engines.randomness import is_captured
 from metaopt.engines.step_rule import multiply_modes, scale_elements
 
 _is_enabled = True

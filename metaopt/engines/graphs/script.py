@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from metaopt._backward_graph import nodes_behind
 from metaopt._trees import Tree, index_tensors, map_tensors, replace_tensors, tensors_in
 from metaopt.data.tasks import Tasks
 from metaopt.engines.batch_norm import in_mode
@@ -101,11 +102,5 @@ def _first_task(job: Job, goal: Goal, tasks: Tasks) -> tuple[Tree, Tree, Tree]:
 
 def _check_no_custom_backward(results: list[Tensor]) -> None:
     """Such a function can read Python values that no call of the forward pass shows."""
-    nodes = [result.grad_fn for result in results if result.grad_fn is not None]
-    seen = set(nodes)
-    while nodes:
-        if isinstance(node := nodes.pop(), BackwardCFunction):
-            raise Unsupported("the model or loss has an autograd.Function of its own")
-        earlier = {own for own, _ in node.next_functions if own is not None} - seen
-        seen |= earlier
-        nodes += earlier
+    if any(isinstance(node, BackwardCFunction) for node in nodes_behind(results)):
+        raise Unsupported("the model or loss has an autograd.Function of its own")

@@ -1,6 +1,7 @@
 """Small models, data and assertions that several test files use."""
 
 import copy
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -35,6 +36,17 @@ def closure_for(model, optimizer, x, y):
     def closure():
         optimizer.zero_grad()
         loss = F.mse_loss(model(x), y)
+        loss.backward()
+        return loss
+
+    return closure
+
+
+def batch_closure(model, loss_fn=F.mse_loss):
+    """For `VRReptile.step(closure, tasks)`."""
+
+    def closure(batch):
+        loss = loss_fn(model(batch[0]), batch[1])
         loss.backward()
         return loss
 
@@ -83,6 +95,18 @@ def assert_gradient_is_the_slope(make_learner, model, tasks):
 
 def gradients_of(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@contextmanager
+def never_waiting():
+    """In this block, anything that waits for the GPU raises."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")  # said once a process
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @contextmanager

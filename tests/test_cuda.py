@@ -17,7 +17,7 @@ from metaopt.nn.functional import subspace_weighting
 from metaopt.ops import library
 from metaopt.optim import VRReptile
 from tests.conftest import needs_gpu
-from tests.helpers import assert_equal, nothing_changes, random_tasks, small_mlp
+from tests.helpers import assert_equal, never_waiting, nothing_changes, random_tasks, small_mlp
 from tests.trainers import (
     each_trainer,
     learning,
@@ -32,15 +32,6 @@ from tests.users_graph import capturing
 pytestmark = [pytest.mark.cuda, needs_gpu]
 
 
-@contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.fixture
 def repeatable_cudnn(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
@@ -50,7 +41,6 @@ def test_the_kernels_are_loaded():
     assert library.HAS_CUDA_KERNELS
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.usefixtures("repeatable_cudnn")
 @each_trainer
 def test_steps_on_a_side_stream_repeat_bit_for_bit_and_never_wait(name, dtype):

@@ -15,6 +15,7 @@ from metaopt.ops.library import KERNEL_DTYPES
 from metaopt.optim import STORM, STORMAdam, VRReptile
 from metaopt.weighting import MGDA, SIMOL, CAGrad, PCGrad
 from tests.helpers import (
+    batch_closure,
     normalised_mlp,
     random_batch,
     random_tasks,
@@ -49,13 +50,7 @@ def vr_reptile_on_closures(device, dtype):
     model = small_mlp(device, dtype)
     optimizer = VRReptile(model.parameters(), 0.1, 0.1, 2)
     tasks = [[random_batch(device, dtype)] * 2 for _ in range(2)]
-
-    def closure(batch):
-        loss = F.mse_loss(model(batch[0]), batch[1])
-        loss.backward()
-        return loss
-
-    return model, partial(optimizer.step, closure, tasks)
+    return model, partial(optimizer.step, batch_closure(model), tasks)
 
 
 def learning(make, device, dtype, problem=regression, weighting=None, **options):

@@ -1,7 +1,7 @@
 """A group of one rank takes every distributed path, so one GPU can check them under NCCL."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import metaopt
 from metaopt.optim import STORM, VRReptile
 from metaopt.weighting import MGDA, SIMOL, PCGrad, backward
 from tests.distributed.problems import TOLERANCE, batch, learner_of, traffic
-from tests.helpers import assert_equal, gradients_of, normalised_mlp
+from tests.helpers import assert_equal, gradients_of, never_waiting, normalised_mlp
 
 
 @pytest.fixture
@@ -25,17 +25,6 @@ def group(device, tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-@contextmanager
-def never_waiting(device, is_warm):
-    if device.type == "cuda" and is_warm:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-
-
 def train_alike(device, shared, alone, step):
     """Steps 2 to 7 include a comparison of the replicas."""
     for seed in range(8):
@@ -43,7 +32,8 @@ def train_alike(device, shared, alone, step):
         torch.manual_seed(seed)
         expected = step(*alone, tasks)
         torch.manual_seed(seed)
-        with traffic() as log, never_waiting(device, is_warm=seed > 1):
+        is_warm_gpu = device.type == "cuda" and seed > 1
+        with traffic() as log, never_waiting() if is_warm_gpu else nullcontext():
             found = step(*shared, tasks)
         assert "all_reduce" in dict(log)
         assert_equal(found, expected, TOLERANCE)

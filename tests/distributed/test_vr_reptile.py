@@ -1,5 +1,7 @@
 """VRReptile's three forms on several ranks against one process."""
 
+from functools import partial
+
 import pytest
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from metaopt.distributed import RankError
 from metaopt.optim import VRReptile
 from tests.distributed.pool import on_ranks
 from tests.distributed.problems import MODELS, TOLERANCE, assert_matches, batch, share, steps, twins
-from tests.helpers import assert_equal, normalised_mlp, nothing_changes
+from tests.helpers import assert_equal, batch_closure, normalised_mlp, nothing_changes
 
 
 def trainer(make_model, **options):
@@ -19,13 +21,7 @@ def trainer(make_model, **options):
     return model, VRReptile(model.parameters(), lr=0.05, inner_lr=0.1, inner_steps=2, **options)
 
 
-def closure_of(model):
-    def closure(rows):
-        loss = F.cross_entropy(model(rows[0]), rows[1])
-        loss.backward()
-        return loss
-
-    return closure
+closure_of = partial(batch_closure, loss_fn=F.cross_entropy)
 
 
 def by_task_loss(model, optimizer, tasks):

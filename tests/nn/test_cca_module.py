@@ -11,6 +11,7 @@ from metaopt.nn import CCAProx
 from metaopt.nn.functional import cca_prox
 from metaopt.ops import cca, cca_running
 from metaopt.ops.counters import FaultMonitor
+from tests.helpers import never_waiting
 from tests.nn.cca_oracle import related_views
 
 
@@ -204,12 +205,9 @@ def test_nan_on_a_gpu_changes_nothing_and_raises_later(monkeypatch):
     layer, (x, y) = CCAProx(5, 4).cuda(), related_views(20, 5, 4, "cuda")
     layer(x, y)
     state = copy.deepcopy(layer.state_dict())
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         p, _ = layer((x * torch.nan).requires_grad_(), y)
         p.sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert p.isnan().all()
     assert_close(layer.state_dict(), state, atol=0, rtol=0)
 

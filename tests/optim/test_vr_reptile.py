@@ -16,6 +16,7 @@ from tests.helpers import (
     GENERAL_ENGINES,
     assert_equal,
     assert_same_model,
+    batch_closure,
     normalised_mlp,
     nothing_changes,
     random_batch,
@@ -25,15 +26,6 @@ from tests.helpers import (
 )
 
 FORMS = ["closure", *ENGINES]
-
-
-def batch_closure(model):
-    def closure(batch):
-        loss = F.mse_loss(model(batch[0]), batch[1])
-        loss.backward()
-        return loss
-
-    return closure
 
 
 def full_batches(tasks, steps):

@@ -15,6 +15,7 @@ from tests.helpers import (
     ENGINES,
     assert_equal,
     assert_same_model,
+    never_waiting,
     normalised_mlp,
     nothing_changes,
     random_tasks,
@@ -261,9 +262,6 @@ def test_a_step_never_waits_for_the_host(make):
     learner, weighting, tasks = build("MAML", "cuda"), make(), class_tasks("cuda")
     optimizer = STORM(learner.parameters(), lr=0.1)
     optimizer.step(learner.closure(tasks, weighting))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         optimizer.step(learner.closure(tasks, weighting))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert optimizer.skipped_steps == 0

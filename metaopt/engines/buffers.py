@@ -120,7 +120,8 @@ class BufferChanges:
             moved = torch._foreach_add([b.data for b in self._sums], list(self._sums.values()))
             values.update(zip(self._sums, moved, strict=True))
         for buffer, value in values.items():
-            torch.where(is_good, value.detach().to(buffer.dtype), buffer.data, out=buffer.data)
+            stored = buffer.data
+            torch.where(is_good, value.detach().to(buffer.dtype), stored, out=stored)
 
     def tensors(self) -> list[Tensor]:
         return [*self._sums.values(), *self._values.values()]

@@ -1,7 +1,7 @@
 """Gives each job to the fastest engine that is exact for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Literal, get_args
 
@@ -51,19 +51,24 @@ class Runner:
     def __reduce__(self) -> tuple[type["Runner"], tuple[()]]:
         return Runner, ()
 
-    def run(self, job: Job, method: Method, tasks: Tasks, engine: EngineName) -> Outcome:
-        """Every task's loss and the meta-gradients. The model is left as it was."""
+    def run(
+        self, job: Job, method: Method, tasks: Tasks, engine: EngineName, *, rehearses: bool = False
+    ) -> Outcome:
+        """Every task's loss and the meta-gradients. The model is left as it was.
+
+        If it `rehearses`, the results are constants, and the next run repeats its random draws.
+        """
         check_engine(engine)
-        is_differentiated = torch.is_grad_enabled()
+        is_differentiated = torch.is_grad_enabled() and not rehearses
         with environment(job, tasks):
             if is_differentiated:
                 check_no_gradient_is_lost(job, tasks)
-            # The common case goes without the generators below.
+            # The common case draws nothing, and goes without the generators below.
             is_whole = not (tasks.is_ragged or job.reaches_inputs or self._replays.has_graphs)
             if is_whole and (plan := self._fused_plan(job, method, tasks, engine)):
                 return fused.outcome(plan, job, Chunk(tasks, None, len(tasks)))
             general = partial(self._outcomes, method, engine)
-            with _polling_afterwards():
+            with _polling_afterwards(), rehearsal(tasks.device) if rehearses else nullcontext():
                 parts = self._parts(job, method, tasks, engine, general, may_fuse=not is_whole)
                 return combine(job, len(tasks), parts)
 

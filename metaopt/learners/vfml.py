@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from metaopt.data.tasks import Tasks
 from metaopt.engines.job import Job, Outcome
-from metaopt.engines.randomness import rehearsal
 from metaopt.engines.step_rule import PLAIN_SGD, Drift
 from metaopt.engines.task_loss import LossFunction
 from metaopt.learners.base import Options
@@ -110,9 +109,9 @@ class VFML(Reptile):
     def _estimates(self, job: Job) -> dict[int, _Estimate]:
         """By the indices of the parameters that adapt."""
         indices = {id(param): index for index, param in enumerate(job.survey.params)}
-        found = {}
+        found, by_key = {}, self.estimates._modules
         for name, param in named_parameters(self.model):
-            estimate, index = self.estimates._modules.get(key_of(name)), indices[id(param)]
+            estimate, index = by_key.get(key_of(name)), indices[id(param)]
             if not (isinstance(estimate, _Estimate) and job.rates[index]):
                 continue
             if estimate.value.shape == param.shape:
@@ -132,19 +131,22 @@ class VFML(Reptile):
         )
 
         def run(job: Job, tasks: Tasks) -> Outcome:
-            return self._runner.run(job, Reptile.meta_gradient, tasks, self.engine)
+            return self._runner.run(job, Reptile.meta_gradient, tasks, self.engine, rehearses=True)
 
-        with rehearsal(last[0].device), torch.no_grad():
-            if isinstance(batch, SharedBatch):
-                found = batch.run(first_step, run)
-            else:
-                found = run(first_step, batch)
+        if isinstance(batch, SharedBatch):
+            found = batch.run(first_step, run)
+        else:
+            found = run(first_step, batch)
         *now, before = found.gradients
         vectors = {}
         for index, estimate in estimates.items():
             if (old := before[index]) is None:
                 vectors[index] = [torch.zeros_like(estimate.value) for _ in now]
                 continue
-            kept = (estimate.value.to(old) - old) * (estimate.is_formed.to(old) * (1 - self.gamma))
-            vectors[index] = [kept + own for point in now if (own := point[index]) is not None]
+            kept, is_formed = estimate.value.to(old) - old, estimate.is_formed.to(old)
+            vectors[index] = [
+                own.addcmul(kept, is_formed, value=1 - self.gamma)
+                for point in now
+                if (own := point[index]) is not None
+            ]
         return vectors

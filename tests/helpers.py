@@ -4,6 +4,7 @@ import copy
 import warnings
 from contextlib import contextmanager
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -30,6 +31,10 @@ def random_batch(device="cpu", dtype=torch.float64, rows=5):
 def random_tasks(device="cpu", dtype=torch.float64, count=4, rows=6):
     shapes = [(count, rows, 3), (count, rows, 2), (count, 4, 3), (count, 4, 2)]
     return metaopt.Tasks(*(torch.randn(shape, device=device, dtype=dtype) for shape in shapes))
+
+
+def from_torchjd(name):
+    return getattr(pytest.importorskip("torchjd.aggregation"), name)()
 
 
 def closure_for(model, optimizer, x, y):

@@ -27,14 +27,7 @@ from tests.distributed.problems import (
     steps,
     twins,
 )
-from tests.helpers import assert_equal, small_mlp
-
-
-def from_torchjd(name):
-    from torchjd import aggregation
-
-    return getattr(aggregation, name)()
-
+from tests.helpers import assert_equal, from_torchjd, small_mlp
 
 WEIGHTINGS = {
     "MGDA": MGDA,

@@ -1,12 +1,12 @@
 """Weightings on every learner and engine, and under STORM."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import parameters_to_vector
-from torchjd import aggregation
 
 import metaopt
 from metaopt.optim import STORM
@@ -15,6 +15,7 @@ from tests.helpers import (
     ENGINES,
     assert_equal,
     assert_same_model,
+    from_torchjd,
     never_waiting,
     normalised_mlp,
     nothing_changes,
@@ -37,7 +38,7 @@ def class_tasks(device="cpu"):
 
 WEIGHTINGS = {"MGDA": MGDA, "PCGrad": PCGrad, "CAGrad": CAGrad, "SIMOL": uneven_simol}
 EVERY_WEIGHTING = pytest.mark.parametrize("make", WEIGHTINGS.values(), ids=WEIGHTINGS)
-WITH_STATE = {"SIMOL": uneven_simol, "GradVac": aggregation.GradVacWeighting}
+WITH_STATE = {"SIMOL": uneven_simol, "GradVac": partial(from_torchjd, "GradVacWeighting")}
 LEARNERS = [
     name
     for name in metaopt.__all__
@@ -105,7 +106,7 @@ def test_tasks_of_different_sizes(make, device):
 
 @pytest.mark.parametrize("name", ["MGDA", "PCGrad", "IMTLG", "AlignedMTL", "Random", "GradVac"])
 def test_torchjd_weightings_plug_in(name):
-    assert_weighs(build("MAML"), class_tasks(), getattr(aggregation, f"{name}Weighting")())
+    assert_weighs(build("MAML"), class_tasks(), from_torchjd(f"{name}Weighting"))
 
 
 def test_a_function_receives_the_gram_matrix_in_the_gradients_dtype():
@@ -248,8 +249,8 @@ def test_what_is_no_weighting_is_named():
     for weighting, advice in (
         (MGDA, r"MGDA\(\)"),
         ("mgda", "Gram matrix"),
-        (aggregation.MGDA(), "MGDAWeighting"),
-        (aggregation.ExcessMTLWeighting(), "does not work from a Gram"),
+        (from_torchjd("MGDA"), "MGDAWeighting"),
+        (from_torchjd("ExcessMTLWeighting"), "does not work from a Gram"),
     ):
         with pytest.raises(TypeError, match=advice):
             build("MAML").closure(class_tasks(), weighting)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from metaopt.nn._descent import Solution
 from metaopt.nn._prox_problem import ProxProblem
 from metaopt.ops.precision import no_autocast
 
@@ -53,57 +54,52 @@ def _run(
 
 
 @torch.library.custom_op("metaopt::prox", mutates_args=())
-def _prox(z: Tensor, parameters: list[Tensor], key: int, lam: float) -> tuple[Tensor, Tensor]:
-    def solve(problem: ProxProblem) -> tuple[Tensor, Tensor]:
-        if any(tensor.requires_grad for tensor in problem.tensors):
+def _prox(z: Tensor, parameters: list[Tensor], key: int, lam: float) -> list[Tensor]:
+    def solve(problem: ProxProblem) -> list[Tensor]:
+        solution = problem.solve(_layers[key].max_iterations)
+        if any(own.requires_grad for part in problem.lifted_at(solution) for own in part.tensors):
             raise RuntimeError(
                 "under torch.compile, whatever Prox's regularizer or projection learns must be "
                 "one of its parameters: make it an nn.Module"
             )
-        solution, step = problem.solve(_layers[key].max_iterations)
-        return solution.clone(), step.clone()
+        return [part.clone() for part in solution]
 
     return _run(solve, z, [parameter.detach() for parameter in parameters], key, lam)
 
 
 @torch.library.custom_op("metaopt::prox_backward", mutates_args=())
 def _prox_backward(
-    grad: Tensor,
-    solution: Tensor,
-    step: Tensor,
-    z: Tensor,
-    parameters: list[Tensor],
-    key: int,
-    lam: float,
+    grad: Tensor, solution: list[Tensor], z: Tensor, parameters: list[Tensor], key: int, lam: float
 ) -> list[Tensor]:
     # Operators run below autograd, and leaving inference mode is what turns it back on.
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [tensor.detach().requires_grad_() for tensor in (z, *parameters)]
-        output = _run(lambda it: it.attach(solution, step), leaves[0], leaves[1:], key, lam)
+        output = _run(lambda it: it.attach(Solution(*solution)), leaves[0], leaves[1:], key, lam)
         grads = torch.autograd.grad(output, leaves, grad, materialize_grads=True)
     return [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
 
 
 @_prox.register_fake
-def _(z: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return z.new_empty(z.shape), z.new_empty(())
+def _(z: Tensor, *_: Any) -> list[Tensor]:
+    return [z.new_empty(shape) for shape in (z.shape, z.shape, (), ())]
 
 
 @_prox_backward.register_fake
 def _(
-    grad: Tensor, solution: Tensor, step: Tensor, z: Tensor, parameters: list[Tensor], *_: Any
+    grad: Tensor, solution: list[Tensor], z: Tensor, parameters: list[Tensor], *_: Any
 ) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in (z, *parameters)]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     z, parameters, ctx.key, ctx.lam = inputs
     ctx.save_for_backward(*output, z, *parameters)
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
-    solution, step, z, *parameters = ctx.saved_tensors
-    grad_z, *grads = _prox_backward(grad, solution, step, z, parameters, ctx.key, ctx.lam)
+def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+    saved, count = ctx.saved_tensors, len(upstream)
+    solution, (z, *parameters) = list(saved[:count]), saved[count:]
+    grad_z, *grads = _prox_backward(upstream[0], solution, z, parameters, ctx.key, ctx.lam)
     return grad_z, grads, None, None
 
 

@@ -2,11 +2,24 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 Map = Callable[[Tensor], Tensor]
+
+_ROUNDINGS = 64  # by which two evaluations of one step may differ
+
+
+class Solution(NamedTuple):
+    """A minimum `x`. A gradient step of size `step` takes it to `target`, and projecting that
+    brings it back to within `slack`."""
+
+    x: Tensor
+    target: Tensor
+    step: Tensor
+    slack: Tensor
 
 
 def _norm(x: Tensor) -> float:
@@ -18,25 +31,25 @@ def _inner(a: Tensor, b: Tensor) -> float:
     return float((a * b).sum())
 
 
-def descend(
-    regularizer: Map, project: Map, z: Tensor, lam: float, max_iterations: int
-) -> tuple[Tensor, float]:
+def descend(regularizer: Map, project: Map, z: Tensor, lam: float, max_iterations: int) -> Solution:
     """Minimise `(lam/2) |x - z|^2 + regularizer(x)` over the set that `project` maps to.
 
     Accelerated projected gradient with backtracking and adaptive restarts (O'Donoghue and Candes,
-    2015), run to the precision of `z`. Returns the solution and a step size that leaves it fixed.
+    2015), run to the precision of `z`.
 
     Momentum only slows a well-conditioned problem, and costs a second gradient a step. So the first
     steps are plain, and sized by the last curvature seen, for as long as each halves the move.
     """
-    eps = torch.finfo(z.dtype).eps
+    eps, tiny = torch.finfo(z.dtype).eps, torch.finfo(z.dtype).tiny
 
     def evaluate(x: Tensor) -> tuple[float, Tensor]:
         """The objective, or NaN outside its domain, and its gradient."""
         with torch.enable_grad():
             leaf = x.detach().requires_grad_()
             penalty = regularizer(leaf)
-            slope = torch.autograd.grad(penalty, leaf)[0] if penalty.requires_grad else 0
+            slope: Tensor | int = 0
+            if penalty.requires_grad:
+                (slope,) = torch.autograd.grad(penalty, leaf, materialize_grads=True)
         offset = x - z
         value = lam / 2 * _inner(offset, offset) + float(penalty.detach())
         gradient = torch.add(slope, offset, alpha=lam)
@@ -54,10 +67,13 @@ def descend(
         trial = project(target)
         move = trial - ahead
         length, size = _norm(move), _norm(trial)
-        if length <= eps * (size + _norm(target) + 2 * step * lam * input_size):
+        rounding = eps * (size + _norm(target) + 2 * step * lam * input_size)
+        if length <= rounding:
             if step * lam < eps ** (2 / 3):  # The steps have become too short to prove anything.
                 break
-            return trial, step
+            target = trial.sub(evaluate(trial)[1], alpha=step)
+            slack = 2 * _norm(project(target) - trial) + _ROUNDINGS * rounding + tiny
+            return Solution(trial, target, *z.new_tensor([step, slack]))
         trial_value, trial_gradient = evaluate(trial)
         bend = step * _norm(trial_gradient - gradient) / length
         if length < 1e-2 * size:  # The values drown in rounding error: only the gradients can tell.

@@ -23,18 +23,19 @@ def opaque(solver: Map, *args: Tensor) -> Tensor:
     return result
 
 
-def fixed_point(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
+def fixed_point(update: Map, solution: Tensor, slack: Tensor, *args: Tensor) -> Tensor:
     """Give the solution of `x = update(x, *args)` its derivatives in `args`.
 
     The backward pass solves a linear fixed-point equation and passes its solution through this
-    same function, so it can be differentiated in turn.
+    same function, so it can be differentiated in turn. It raises if `update`, which it calls
+    again, now moves the solution by more than `slack`.
     """
-    result: Tensor = _FixedPoint.apply(update, solution, *args)  # type: ignore[no-untyped-call]
+    result: Tensor = _FixedPoint.apply(update, solution, slack, *args)  # type: ignore[no-untyped-call]
     return result
 
 
 @contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks() -> Iterator[None]:
     """Hooks, such as activation checkpointing's, are not meant for a solver's own small graphs.
 
     Checkpointing would rerun the model for each of them, and `torch.func` refuses any hook.
@@ -53,7 +54,7 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 class _Opaque(torch.autograd.Function):
     @staticmethod
     def forward(solver: Map, *args: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad(), _without_saved_tensor_hooks():
+        with torch.inference_mode(False), torch.no_grad(), without_saved_tensor_hooks():
             return solver(*(arg.clone() if arg.is_inference() else arg for arg in args))
 
     @staticmethod
@@ -74,7 +75,7 @@ class _FixedPoint(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(update: Map, solution: Tensor, *args: Tensor) -> Tensor:
+    def forward(update: Map, solution: Tensor, slack: Tensor, *args: Tensor) -> Tensor:
         return solution.clone()
 
     @staticmethod
@@ -84,15 +85,16 @@ class _FixedPoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        update, (solution, *args) = ctx.update, ctx.saved_tensors
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        update, (solution, slack, *args) = ctx.update, ctx.saved_tensors
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
 
         def adjoint_update(u: Tensor, grad: Tensor, x: Tensor, *args: Tensor) -> Tensor:
             pulled: Tensor = vjp(lambda x: update(x, *args), x)[1](u)[0]
             return grad + pulled
 
-        def solve_adjoint(grad: Tensor, x: Tensor, *args: Tensor) -> Tensor:
-            pull_back = vjp(lambda x: update(x, *args), x)[1]
+        def solve_adjoint(grad: Tensor, x: Tensor, slack: Tensor, *args: Tensor) -> Tensor:
+            updated, pull_back = vjp(lambda x: update(x, *args), x)[:2]
+            _check_is_fixed(x - updated, slack)
             return gmres(lambda u: u - pull_back(u)[0], grad)
 
         def update_wanted(*values: Tensor) -> Tensor:
@@ -100,27 +102,43 @@ class _FixedPoint(torch.autograd.Function):
             result: Tensor = update(solution, *(given.get(i, arg) for i, arg in enumerate(args)))
             return result
 
-        with no_autocast(grad), _without_saved_tensor_hooks():
+        with no_autocast(grad), without_saved_tensor_hooks():
             if torch.is_grad_enabled() or is_transformed():
-                adjoint = opaque(solve_adjoint, grad, solution, *args)
-                adjoint = fixed_point(adjoint_update, adjoint, grad, solution, *args)
+                adjoint = opaque(solve_adjoint, grad, solution, slack, *args)
+                unchecked = torch.full_like(slack, torch.inf)
+                adjoint = fixed_point(adjoint_update, adjoint, unchecked, grad, solution, *args)
                 pulled = vjp(update_wanted, *(args[i] for i in wanted))[1](adjoint)
             else:
-                pulled = _pull_back_once(update, grad, solution, args, wanted)
+                pulled = _pull_back_once(update, grad, solution, slack, args, wanted)
         grads = dict(zip(wanted, pulled, strict=True))
-        return None, None, *(grads.get(i) for i in range(len(args)))
+        return None, None, None, *(grads.get(i) for i in range(len(args)))
 
 
 def _pull_back_once(
-    update: Map, grad: Tensor, solution: Tensor, args: list[Tensor], wanted: list[int]
+    update: Map,
+    grad: Tensor,
+    solution: Tensor,
+    slack: Tensor,
+    args: list[Tensor],
+    wanted: list[int],
 ) -> tuple[Tensor, ...]:
     """A backward pass that nothing differentiates or maps, so that one graph serves all of it."""
     with torch.inference_mode(False), torch.enable_grad():
         x = solution.detach().requires_grad_()
         args = [arg.detach().requires_grad_(i in wanted) for i, arg in enumerate(args)]
         gap = x - update(x, *args)
+    _check_is_fixed(gap, slack)
     adjoint = gmres(lambda u: torch.autograd.grad(gap, x, u, retain_graph=True)[0], grad)
     return torch.autograd.grad(gap, [args[i] for i in wanted], -adjoint, materialize_grads=True)
+
+
+def _check_is_fixed(gap: Tensor, slack: Tensor) -> None:
+    if torch.linalg.vector_norm(gap.detach(), dtype=torch.float64) > slack:
+        raise RuntimeError(
+            "Prox's backward pass calls the regularizer and the projection again, and they have "
+            "changed. Bind a loop's variable when the function is made (lambda x, w=w: ...), and "
+            "change their attributes only after the backward pass."
+        )
 
 
 def gmres(matvec: Map, rhs: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ A backward pass that calls a user's function again must give it the tensors of t
 By then a module may hold others: a meta-learner swaps its parameters at every inner step.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -13,27 +13,26 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metaopt._trees import map_tensors, tensors_in
+from metaopt.ops.channel_folding import unmapped
 from metaopt.ops.precision import working_dtype
 
 Function = Callable[[Tensor], Tensor]
-Lifted = Callable[[Tensor, Sequence[Tensor]], Tensor]
 
 
 class _Substitution(TorchFunctionMode):
-    """Lists outside tensors in their order of first use, and replaces them in that order."""
+    """Lists outside tensors in their order of first use, and passes each once through `replace`."""
 
-    def __init__(self, argument: Tensor, replacements: Iterable[Tensor | None] = ()) -> None:
+    def __init__(self, argument: Tensor, replace: Function) -> None:
         super().__init__()
         self.outside: list[Tensor] = []
-        self._replacements = iter(replacements)
+        self._replace = replace
         # Holding on to each tensor keeps its id from being reused.
         self._known = {id(argument): (argument, argument)}
 
     def _substitute(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._known:
             self.outside.append(tensor)
-            given = next(self._replacements, None)
-            value = tensor if given is None else given
+            value = self._replace(tensor)
             if value.is_floating_point():
                 value = value.to(working_dtype(value))
             self._known[id(tensor)] = tensor, value
@@ -47,29 +46,56 @@ class _Substitution(TorchFunctionMode):
         return result
 
 
-def lift(function: Function, example: Tensor) -> tuple[Lifted, list[Tensor], Tensor]:
-    """Split `function(x)` into `lifted(x, tensors)` and the tensors that it reads now.
+def _call(function: Function, x: Tensor, replace: Function) -> tuple[Tensor, list[Tensor]]:
+    argument = x.clone()  # the function may work in place
+    with _Substitution(argument, replace) as mode:
+        return function(argument), mode.outside
 
-    The third result is its output at `example`.
+
+def has_graph(tensor: Tensor) -> bool:
+    """`requires_grad`, even under vmap."""
+    with torch._C.DisableTorchFunction():
+        return unmapped(tensor).requires_grad
+
+
+class Lifted:
+    """A function as it behaves at one point.
+
+    Attributes:
+        output: Its result there, with the outside tensors detached.
+        tensors: The outside tensors that it reads there.
     """
 
-    def probe() -> tuple[list[Tensor], Tensor]:
-        argument = example.detach().clone()
-        with torch.no_grad(), _Substitution(argument) as mode:
-            return mode.outside, function(argument)
+    def __init__(self, function: Function, point: Tensor) -> None:
+        self._function = function
+        self.output, first = _call(function, point.detach(), Tensor.detach)
+        second = _call(function, point.detach(), Tensor.detach)[1] if first else []
+        if len(first) != len(second):
+            raise ValueError(f"{function} must do the same thing every time it is called")
+        # What differs between two calls was made inside, by something that the mode cannot see.
+        self._lasting = [a is b for a, b in zip(first, second, strict=True)]
+        self._unseen = [a for a, b in zip(first, second, strict=True) if a is not b]
+        self.tensors = list(compress(first, self._lasting))
 
-    first, output = probe()
-    if not first:
-        return lambda x, _: function(x), [], output
-    second, _ = probe()
-    if len(first) != len(second):
-        raise ValueError(f"{function} must do the same thing every time it is called")
-    # What differs between two calls was made inside, by something that the mode cannot see.
-    lasting = [a is b for a, b in zip(first, second, strict=True)]
+    def may_read_more(self) -> bool:
+        """Whether something that requires a gradient got past the substitution."""
+        return any(map(has_graph, [self.output, *self._unseen]))
 
-    def lifted(x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        given = iter(tensors)
-        with _Substitution(x, [next(given) if lasts else None for lasts in lasting]):
-            return function(x)
+    def anywhere_now(self, values: Sequence[Tensor]) -> Function:
+        """Reads `values` for `tensors` at any point, but only while the function holds those."""
+        if not self.tensors:
+            return lambda x: self._function(x.clone())
+        given = dict(zip(map(id, self.tensors), values, strict=True))
+        return lambda x: _call(self._function, x, lambda own: given.get(id(own), own))[0]
 
-    return lifted, list(compress(first, lasting)), output
+    def here_later(self) -> Callable[[Tensor, Sequence[Tensor]], Tensor]:
+        """Takes values for `tensors` in their order of use, which may differ at another point."""
+        function, lasting = self._function, self._lasting  # so that no tensor is kept
+        if not lasting:
+            return lambda x, _: function(x.clone())
+
+        def call(x: Tensor, values: Sequence[Tensor]) -> Tensor:
+            given, places = iter(values), iter(lasting)
+            return _call(function, x, lambda own: next(given) if next(places, False) else own)[0]
+
+        return call

@@ -1,13 +1,11 @@
 """One call of the general proximal layer: its solution and its optimality condition."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from metaopt.nn._descent import descend
-from metaopt.nn._implicit import fixed_point, opaque
-from metaopt.nn._lift import Function, lift
+from metaopt.nn._descent import Solution, descend
+from metaopt.nn._implicit import fixed_point, opaque, without_saved_tensor_hooks
+from metaopt.nn._lift import Function, Lifted, has_graph
 
 
 class ProxProblem:
@@ -16,47 +14,58 @@ class ProxProblem:
     def __init__(
         self, z: Tensor, regularizer: Function, lam: float, project: Function | None
     ) -> None:
-        self.z, self.lam = z, lam
-        self._project, self._bounds, start = lift(torch.clone if project is None else project, z)
-        if not isinstance(start, Tensor) or (start.shape, start.dtype) != (z.shape, z.dtype):
-            raise ValueError("project must return a tensor of its input's shape and type")
-        self._regularizer, self._weights, penalty = lift(regularizer, start)
-        if not isinstance(penalty, Tensor) or penalty.numel() != 1:
+        self.z, self.regularizer, self.lam = z, regularizer, lam
+        self.project: Function = (lambda x: x) if project is None else project
+
+    def solve(self, max_iterations: int) -> Solution:
+        """All its tensors are constants."""
+        z = self.z
+        with torch.no_grad():
+            project = Lifted(self.project, z)
+            start = project.output
+            if not isinstance(start, Tensor) or (start.shape, start.dtype) != (z.shape, z.dtype):
+                raise ValueError("project must return a tensor of its input's shape and type")
+            regularizer = Lifted(self.regularizer, start)
+        if not isinstance(regularizer.output, Tensor) or regularizer.output.numel() != 1:
             raise ValueError("regularizer must return a scalar tensor: sum over the rows")
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """What the regularizer and the projection read from outside."""
-        return [*self._weights, *self._bounds]
+        def solver(z: Tensor, *values: Tensor) -> Tensor:
+            split = len(regularizer.tensors)
+            maps = regularizer.anywhere_now(values[:split]), project.anywhere_now(values[split:])
+            solution = descend(*maps, z, self.lam, max_iterations)
+            return torch.cat([part.flatten() for part in solution])
 
-    def solve(self, max_iterations: int) -> tuple[Tensor, Tensor]:
-        """The solution, as a constant, and a step size at which it is a fixed point."""
-        split = len(self._weights)
+        packed = opaque(solver, z, *regularizer.tensors, *project.tensors)
+        x, target, *scalars = packed.split([z.numel(), z.numel(), 1, 1])
+        return Solution(x.view(z.shape), target.view(z.shape), *(own[0] for own in scalars))
 
-        def solver(z: Tensor, *tensors: Tensor) -> Tensor:
-            x, step = descend(
-                lambda x: self._regularizer(x, tensors[:split]),
-                lambda x: self._project(x, tensors[split:]),
-                z,
-                self.lam,
-                max_iterations,
-            )
-            return torch.cat([x.flatten(), x.new_tensor([step])])
+    def lifted_at(self, solution: Solution) -> tuple[Lifted, Lifted]:
+        """The regularizer and the projection, on the branches that they take at the solution."""
+        with without_saved_tensor_hooks():
+            return Lifted(self.regularizer, solution.x), Lifted(self.project, solution.target)
 
-        packed = opaque(solver, self.z, *self.tensors)
-        return packed[:-1].view(self.z.shape), packed[-1]
-
-    def attach(self, solution: Tensor, step: Tensor) -> Tensor:
+    def attach(self, solution: Solution) -> Tensor:
         """The solution with its derivatives: those of a projected gradient step's fixed point."""
-        # The graph keeps `update`, which must not keep `self` and its tensors.
-        regularizer, project, lam = self._regularizer, self._project, self.lam
-        split = len(self._weights)
-
-        def penalty(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-            return regularizer(x, weights).sum()
+        regularizer, project = self.lifted_at(solution)
+        # The graph keeps `update`, which must not keep any tensor.
+        penalty, projected, lam = regularizer.here_later(), project.here_later(), self.lam
+        split = len(regularizer.tensors)
 
         def update(x: Tensor, step: Tensor, z: Tensor, *tensors: Tensor) -> Tensor:
-            slope = torch.func.grad(lambda x: penalty(x, tensors[:split]))(x)
-            return project(x - step * (lam * (x - z) + slope), tensors[split:])
+            slope = torch.func.grad(lambda x: penalty(x, tensors[:split]).sum())(x)
+            return projected(x - step * (lam * (x - z) + slope), tensors[split:])
 
-        return fixed_point(update, solution, step, self.z, *self.tensors)
+        args = solution.step, self.z, *regularizer.tensors, *project.tensors
+        if torch.is_grad_enabled() and (regularizer.may_read_more() or project.may_read_more()):
+            with without_saved_tensor_hooks():
+                _check_is_constant(update(solution.x, *(arg.detach() for arg in args)))
+        return fixed_point(update, solution.x, solution.slack, *args)
+
+
+def _check_is_constant(result: Tensor) -> None:
+    if has_graph(result):
+        raise ValueError(
+            "Prox's regularizer or projection hands a tensor that requires a gradient straight to "
+            "TorchScript or an autograd.Function, where it would get none: use the eager module, "
+            "or pass tensor.clone()"
+        )

@@ -39,7 +39,7 @@ def prox(
     _check_settings(regularizer, lam, project, max_iterations)
     with no_autocast(z):
         problem = ProxProblem(z.to(working_dtype(z)), regularizer, lam, project)
-        return problem.attach(*problem.solve(max_iterations)).to(z.dtype)
+        return problem.attach(problem.solve(max_iterations)).to(z.dtype)
 
 
 class Prox(nn.Module):

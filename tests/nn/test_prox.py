@@ -145,3 +145,115 @@ def test_a_problem_without_a_minimum_raises(device):
 def test_a_tiny_input_is_not_taken_for_its_own_solution(device):
     z = torch.randn(8, device=device)
     assert_close(prox(z * 2.0**-83, lambda x: x.square().sum() / 2) * 2.0**83, z / 2)
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+@pytest.mark.parametrize("below", [0.1, None])
+def test_a_branch_that_only_the_solution_takes(below, transformed, device):
+    z, above = torch.tensor([0.0, 5.0], dtype=torch.float64, device=device)
+    below = below and torch.full_like(above, below)
+
+    def solution(above):
+        def regularizer(x):
+            weight = above if x > 1 else 0 if below is None else below
+            return (x - 3).square() + weight * (x - 1).square()
+
+        return prox(z, regularizer)
+
+    if transformed:
+        slope, x = torch.func.grad_and_value(solution)(above)
+    else:
+        x = solution(above.requires_grad_())
+        (slope,) = torch.autograd.grad(x, above)
+    assert_close((x.item(), slope.item()), (16 / 13, -6 / 169))
+
+
+def test_a_projection_that_reads_its_radius_only_outside_the_ball(device):
+    def call(z, radius):
+        def ball(x):
+            return x if x.norm() <= 1 else radius * sphere(x)
+
+        return prox(z, lambda x: (x - 3).square().sum(), 1.0, ball)
+
+    z = torch.tensor([0.1, -0.2], dtype=torch.float64, device=device, requires_grad=True)
+    assert gradcheck(call, (z, z.new_ones((), requires_grad=True)))
+
+
+def test_functions_may_work_in_place(device):
+    def call(z, in_place):
+        relu, elu = nn.ReLU(in_place), nn.ELU(inplace=in_place)
+        x = prox(z, lambda x: elu(x).diff().square().sum(), 1.0, relu)
+        return x, torch.autograd.grad(x.square().sum(), z)
+
+    z = torch.tensor([-3.0, 1.0, 2.0], dtype=torch.float64, device=device, requires_grad=True)
+    assert_close(call(z, in_place=True), call(z, in_place=False))
+    assert z.tolist() == [-3, 1, 2]
+
+
+class Scale(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, weight):
+        return weight * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return weight * grad, (x * grad).sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_gradient_is_refused_rather_than_lost():
+    z, weight = torch.randn(2, 3), torch.ones((), requires_grad=True)
+    scripted = torch.jit.script(Softplus(3))
+    for regularizer, project in [
+        (scripted, None),
+        (lambda x: 2 * scripted(x), None),
+        (torch.sum, lambda x: Scale.apply(x, weight)),
+    ]:
+        with pytest.raises(ValueError, match="would get none"):
+            prox(z, regularizer, 1.0, project)
+        with torch.no_grad():
+            prox(z, regularizer, 1.0, project)
+    frozen = torch.jit.script(Softplus(3).requires_grad_(False))
+    assert prox(z.requires_grad_(), frozen).requires_grad
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        lambda w: (lambda x: Scale.apply(x, w).square().sum(), None),
+        lambda w: (lambda x: torch.vmap(lambda row, w: w * row @ row, (0, None))(x, w).sum(), None),
+        lambda w: (torch.sum, lambda x: Scale.apply(sphere(x), w.clone())),
+    ],
+    ids=["Function", "vmap", "cloned"],
+)
+def test_gradients_pass_through_functions_and_transforms(functions, device):
+    def call(z, weight):
+        regularizer, project = functions(weight)
+        return prox(z, regularizer, 1.0, project)
+
+    z = torch.randn(2, 3, dtype=torch.float64, device=device, requires_grad=True)
+    assert gradcheck(call, (z, z.new_full((), 0.7, requires_grad=True)), fast_mode=True)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("changed", ["weight", "bound"])
+def test_a_function_that_changed_before_the_backward_pass_is_refused(changed, create_graph, device):
+    z = torch.tensor([1.0, 9.0], device=device, requires_grad=True)
+    settings = {"weight": 1.0, "bound": 2.0}
+    layer = Prox(
+        lambda x: settings["weight"] * x.square().sum(),
+        1.0,
+        lambda x: x.clamp(max=settings["bound"]),
+    )
+    x = layer(z).sum()
+    assert_close(torch.autograd.grad(x, z, retain_graph=True)[0], z.new_tensor([1 / 3, 0]))
+    settings[changed] *= 1.01
+    with pytest.raises(RuntimeError, match="they have changed"):
+        torch.autograd.grad(x, z, create_graph=create_graph)

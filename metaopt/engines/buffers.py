@@ -1,6 +1,6 @@
 """Keeps a model's buffers, such as running statistics, from leaking between passes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,6 +82,12 @@ class BufferChanges:
         self._values = other._values | self._values
         for buffer, change in other._sums.items():
             self._add_sum(buffer, change)
+
+    def only(self, buffers: Sequence[Tensor]) -> "BufferChanges":
+        changes = BufferChanges()
+        changes._sums = {own: self._sums[own] for own in buffers if own in self._sums}
+        changes._values = {own: self._values[own] for own in buffers if own in self._values}
+        return changes
 
     def scale(self, factor: float) -> None:
         self._sums = {buffer: change * factor for buffer, change in self._sums.items()}

@@ -56,7 +56,7 @@ class Runner:
     ) -> Outcome:
         """Every task's loss and the meta-gradients. The model is left as it was.
 
-        If it `rehearses`, the results are constants, and the next run repeats its random draws.
+        If it `rehearses`, the results are constants, and the generators are left as they were.
         """
         check_engine(engine)
         is_differentiated = torch.is_grad_enabled() and not rehearses

@@ -1,14 +1,17 @@
 """Variance-reduced first-order meta-learning."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from metaopt.data.tasks import Tasks
+from metaopt.engines.buffers import BufferChanges
 from metaopt.engines.job import Job, Outcome
-from metaopt.engines.step_rule import PLAIN_SGD, Drift
+from metaopt.engines.randomness import is_rehearsal
+from metaopt.engines.rollback import undo_after_previous_pass
+from metaopt.engines.step_rule import PLAIN_SGD, Drift, StepRule
 from metaopt.engines.task_loss import LossFunction
 from metaopt.learners.base import Options
 from metaopt.learners.rates import InnerRates, key_of, named_parameters
@@ -72,9 +75,9 @@ class VFML(Reptile):
     ) -> None:
         super().__init__(model, loss_fn, inner_lr, inner_steps, inner_batch_size, **options)
         self.mix, self.gamma = mix, gamma
-        distinct = {param: name for name, param in reversed(named_parameters(model))}
+        distinct = {param: key for key, param in reversed(self._keyed_parameters())}
         self.estimates = nn.ModuleDict(
-            {key_of(name): _Estimate(p) for p, name in distinct.items() if p.requires_grad}
+            {key: _Estimate(param) for param, key in distinct.items() if param.requires_grad}
         )
         self._job()
 
@@ -89,30 +92,52 @@ class VFML(Reptile):
         if self.mix == 1 or not estimates:
             return super()._run(job, batch)
         vectors = self._advanced(job, batch, estimates)
-        outcome = super()._run(
-            replace(job, rule=job.rule._replace(drift=Drift(self.mix, vectors))), batch
-        )
+        outcome = super()._run(replace(job, rule=self._rule(job, vectors)), batch)
         for index, estimate in estimates.items():
             outcome.buffers.replace(estimate.value, vectors[index][0])
             outcome.buffers.replace(estimate.weights, job.points[0][index].detach().clone())
             outcome.buffers.replace(estimate.is_formed, torch.ones_like(estimate.is_formed))
         return outcome
 
+    def _commit(self, outcome: Outcome, skip: Tensor | None) -> None:
+        super()._commit(outcome, skip)
+        if self.training and is_rehearsal():
+            # A second micro-batch leans on the first one's s, at the previous weights too.
+            own, saved = list(self.estimates.buffers()), BufferChanges()
+            for buffer in own:
+                saved.replace(buffer, buffer.clone())
+            if undo_after_previous_pass(saved.commit):
+                outcome.buffers.only(own).commit(skip)
+
     def _test_job(self, inner_steps: int | None, safeguard: bool | None = None) -> Job:
         # Plain steps would be longer than those the model was trained for, and may diverge.
         job = super()._test_job(inner_steps, safeguard)
         vectors = {index: [estimate.value] for index, estimate in self._estimates(job).items()}
-        if self.mix < 1 and vectors:
-            job.rule = job.rule._replace(drift=Drift(self.mix, vectors))
+        job.rule = self._rule(job, vectors)
         return job
 
+    def _rule(self, job: Job, vectors: dict[int, list[Tensor]]) -> StepRule:
+        adapting = {index: own for index, own in vectors.items() if job.rates[index]}
+        if self.mix == 1 or not adapting:
+            return job.rule
+        return job.rule._replace(drift=Drift(self.mix, adapting))
+
+    def _keyed_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        owners = {"": self.model, "loss_fn": self.loss_fn, "readout": self.readout}
+        return [
+            (prefix + key_of(name), param)
+            for prefix, owner in owners.items()
+            if isinstance(owner, nn.Module)
+            for name, param in named_parameters(owner)
+        ]
+
     def _estimates(self, job: Job) -> dict[int, _Estimate]:
-        """By the indices of the parameters that adapt."""
+        """By the indices of the parameters that are trained. Those that do not adapt move g too."""
         indices = {id(param): index for index, param in enumerate(job.survey.params)}
         found, by_key = {}, self.estimates._modules
-        for name, param in named_parameters(self.model):
-            estimate, index = by_key.get(key_of(name)), indices[id(param)]
-            if not (isinstance(estimate, _Estimate) and job.rates[index]):
+        for key, param in self._keyed_parameters():
+            estimate, index = by_key.get(key), indices[id(param)]
+            if not isinstance(estimate, _Estimate) or job.rates[index] is None:
                 continue
             if estimate.value.shape == param.shape:
                 found[index] = estimate
@@ -122,9 +147,11 @@ class VFML(Reptile):
         self, job: Job, batch: Tasks | SharedBatch, estimates: dict[int, _Estimate]
     ) -> dict[int, list[Tensor]]:
         """The new s at each of the job's points."""
-        last = job.points[0].copy()
+        last, is_formed = job.points[0].copy(), {}
         for index, estimate in estimates.items():
-            last[index] = estimate.weights.to(last[index])
+            now = last[index].detach()
+            is_formed[index] = estimate.is_formed.to(now.device)
+            last[index] = estimate.weights.to(now).where(is_formed[index], now)
         points = [*job.points, last]
         first_step = replace(
             job, points=points, steps=1, rule=PLAIN_SGD, per_task=False, reaches_inputs=False
@@ -137,16 +164,25 @@ class VFML(Reptile):
             found = batch.run(first_step, run)
         else:
             found = run(first_step, batch)
-        *now, before = found.gradients
         vectors = {}
         for index, estimate in estimates.items():
-            if (old := before[index]) is None:
-                vectors[index] = [torch.zeros_like(estimate.value) for _ in now]
-                continue
-            kept, is_formed = estimate.value.to(old) - old, estimate.is_formed.to(old)
+            value = estimate.value.to(last[index].device, compute_dtype(last[index].dtype))
+            # A parameter that no task has used has a gradient of zero.
+            *gradients, old = (
+                torch.zeros_like(value) if (own := point[index]) is None else own
+                for point in found.gradients
+            )
+            kept = value - old
             vectors[index] = [
-                own.addcmul(kept, is_formed, value=1 - self.gamma)
-                for point in now
-                if (own := point[index]) is not None
+                own.addcmul(kept, is_formed[index], value=1 - self.gamma) for own in gradients
             ]
         return vectors
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Some checkpoints have estimates for the model alone. The others then start afresh.
+        if any(key.startswith(f"{prefix}estimates./") for key in state):
+            for key, estimate in self.estimates.items():
+                if not key.startswith("/"):
+                    for name, buffer in estimate.named_buffers(f"{prefix}estimates.{key}"):
+                        state.setdefault(name, torch.zeros_like(buffer))
+        super()._load_from_state_dict(state, prefix, *args)

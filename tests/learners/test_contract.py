@@ -162,7 +162,7 @@ class Problem:
         now = mean_gradient(weights)
         if self.shared is None:
             return now
-        before = mean_gradient(weights | {key: self.last[key] for key in self.rates})
+        before = mean_gradient(self.last)
         return {key: now[key] + 0.6 * (self.shared[key] - before[key]) for key in now}
 
     def expected(self, weights):

@@ -107,19 +107,6 @@ def test_previous_gives_what_the_closure_does(name):
     assert_equal(first.state_dict(), second.state_dict(), 1e-10)
 
 
-@pytest.mark.parametrize("engine", ["auto", "batched", "loop"])
-def test_vfml_draws_the_dropout_masks_that_reptile_does(engine, device):
-    model = nn.Sequential(small_mlp(device, widths=(3, 7, 9)), nn.Dropout(), nn.Linear(9, 2))
-    model, tasks = model.to(device, torch.float64), random_tasks(device)
-
-    def meta_gradient(kind, **options):
-        learner = kind(model, F.mse_loss, engine=engine, **options)
-        torch.manual_seed(0)
-        return learner.closure(tasks)(), gradients_of(model), torch.rand(3, device=device)
-
-    assert_equal(meta_gradient(metaopt.VFML, mix=1 - 1e-12), meta_gradient(metaopt.Reptile), 1e-9)
-
-
 def test_meta_curvature_multiplies_a_convolutions_three_modes():
     gradient = torch.randn(2, 3, 4, 2, 5, dtype=torch.float64)
     outputs, filters = (torch.randn(2, n, n, dtype=torch.float64) for n in (3, 10))

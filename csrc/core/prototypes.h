@@ -86,14 +86,16 @@ struct Prototypes {
     team.template for_each_pack<T>(1, width, [&](int, auto columns) {
       const auto padded = columns.padded();
       V total{};
+      T members = 0;
       for (int row = 0; row < rows; ++row) {
+        if (!is_class(own[row])) continue;
         const V values = columns.load(support + (task * rows + row) * width);
         total += values;
-        if (!is_class(own[row])) continue;
+        members += 1;
         T* sum = &space.means(static_cast<int>(own[row]), 0);
         padded.store(sum, padded.load(sum) + values);
       }
-      const V centre = total * (is_cosine ? T(0) : T(1) / rows);
+      const V centre = total * (is_cosine ? T(0) : 1 / math::at_least(members, T(1)));
       padded.store(space.centre, centre);
       for (int label = 0; label < ways; ++label) {
         T* mean = &space.means(label, 0);

@@ -58,7 +58,10 @@ def _logits(
     scale = _DEFAULT_SCALES[metric] if scale is None else scale
     # Indexing, unlike a comparison, refuses a label past the last class.
     classes = torch.arange(ways, device=labels.device)
-    known = torch.where(labels < 0, -1, classes[labels.long().clamp(min=0)])
+    try:
+        known = torch.where(labels < 0, -1, classes[labels.long().clamp(min=0)])
+    except IndexError as error:
+        raise IndexError(f"a support label is out of bounds for ways={ways}") from error
     support, features = support.to(dtype), features.to(dtype)
     return prototypes.logits(support, known, features, int(ways), metric == "cosine", scale)
 

@@ -60,14 +60,16 @@ def logits_in_torch(
     """Differentiable to any order."""
     with no_autocast(features):
         classes = torch.arange(ways, device=labels.device)
-        members = (classes[:, None] == labels.unsqueeze(-2)).to(support.dtype)
+        is_member = classes[:, None] == labels.unsqueeze(-2)
+        support = support.where(is_member.any(-2).unsqueeze(-1), 0)  # padding may be NaN
+        members = is_member.to(support.dtype)
         counts = members.sum(-1, keepdim=True)
         means = (members / counts.clamp(min=1)) @ support
         if is_cosine:
             scores = (means * _inverse_norms(means)) @ features.mT * _inverse_norms(features).mT
         else:
             # Centring keeps the digits that expanding the square would cancel.
-            centre = support.detach().mean(-2, keepdim=True)
+            centre = support.detach().sum(-2, True) / counts.sum(-2, True).clamp(min=1)
             features, means = (features - centre).mT, means - centre
             lengths = (means * means).sum(-1, True) + (features * features).sum(-2, True)
             scores = torch.sub(means @ features, lengths, alpha=0.5)

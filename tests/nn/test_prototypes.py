@@ -40,6 +40,27 @@ def test_absent_classes_and_zero_features_have_finite_second_derivatives(metric)
     assert torch.autograd.grad(gradient.square().sum(), features)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("padding", [1e4, torch.nan])
+@pytest.mark.parametrize("learn_scale", [False, True], ids=["kernel", "torch"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_rows_without_a_class_change_nothing(metric, learn_scale, padding, device):
+    head = PrototypeHead(metric, learn_scale=learn_scale).to(device)
+    inputs = [torch.randn(rows, 7, device=device, requires_grad=True) for rows in (6, 4)]
+    support, queries = inputs
+
+    def passes(extra):
+        labels = F.pad(torch.arange(6, device=device) % 3, (0, extra), value=-100)
+        logits = head(F.pad(support, (0, 0, 0, extra), value=padding), labels, queries)
+        return logits, torch.autograd.grad(logits.sin().sum(), inputs)
+
+    torch.testing.assert_close(passes(2), passes(0), atol=1e-4, rtol=1e-4)
+
+
+def test_a_label_past_the_last_class_is_named():
+    with pytest.raises(IndexError, match="label is out of bounds for ways=2"):
+        PrototypeHead(ways=2)(torch.ones(3, 1), torch.arange(3), torch.ones(1, 1))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_trace_holds_only_torch_s_operators():
     arguments = torch.randn(6, 3), LABELS, torch.randn(2, 3)

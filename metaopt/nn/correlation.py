@@ -10,6 +10,7 @@ from metaopt.nn._by_hand import by_hand
 from metaopt.nn._checks import check_views
 from metaopt.ops.cca_objective import whiten
 from metaopt.ops.precision import working_dtype
+from metaopt.ops.transforms import is_transformed
 
 
 def canonical_correlation(
@@ -19,7 +20,8 @@ def canonical_correlation(
 
     These are the singular values of `(Cxx + ridge I)^(-1/2) Cxy (Cyy + ridge I)^(-1/2)`, for
     centred covariances divided by `n - 1`. `x` and `y` have shape `[..., n, d]` and the
-    result `[...]`, in float32 at least. Ties among the top correlations do the gradient no harm.
+    result `[...]`, in float32 at least. Ties among the top correlations do the gradient no harm,
+    but any tie, such as two constant columns make, can turn a second derivative into NaN.
 
     Example:
         >>> x = torch.tensor([[1.0], [2.0], [4.0]])
@@ -46,7 +48,7 @@ def _correlation(rank: int, ridge: float, a: Tensor, b: Tensor) -> tuple[Tensor,
         raise ValueError(
             f"x or y contains NaN or infinity, or its covariance is singular at ridge={ridge}"
         ) from error
-    if not (a.requires_grad or b.requires_grad):
+    if is_transformed() or not (a.requires_grad or b.requires_grad):
         return (torch.linalg.svdvals(whitened)[..., :rank].sum(-1),)
     u, sigma, vt = torch.linalg.svd(whitened, full_matrices=False)
     u, sigma, v = u[..., :rank], sigma[..., :rank], vt.mT[..., :rank]

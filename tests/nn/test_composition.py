@@ -225,6 +225,16 @@ def test_correlation_compiles_and_maps(device):
     assert_close(compiled(x, y), torch.vmap(canonical_correlation)(x, y))
 
 
+def test_correlation_is_a_loss_on_the_batched_engine(device):
+    model, tasks = nn.Linear(8, 3).to(device, torch.float64), random_tasks(device)
+
+    def meta_gradient(engine):
+        learner = SecondOrder(model, canonical_correlation, engine=engine)
+        return torch.autograd.grad(learner(tasks).sum(), model.weight)
+
+    assert_close(meta_gradient("batched"), meta_gradient("loop"))
+
+
 def test_every_operator_passes_opcheck(device):
     ops, settings = torch.ops.metaopt, (3, 2, 10.0, 1e-4, True, 1e-7)
     x, y = torch.randn(2, 9, 3, device=device), torch.randn(2, 9, 2, device=device)

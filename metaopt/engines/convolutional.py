@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from metaopt._trees import Tree, holds_objects
+from metaopt._trees import Tree, holds_objects, tensors_in
 from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.batched import BatchedPasses
 from metaopt.engines.checkpointing import may_run_again
@@ -84,7 +84,7 @@ class _FasterBlocks(TorchFunctionMode):
         super().__init__()
         self._normalised = normalised
         self._last_norm: NormCall | None = None
-        self._copied: list[tuple[Tensor, int]] = []
+        self._reshaped: list[tuple[Tensor, int]] = []
 
     def __torch_function__(
         self,
@@ -99,12 +99,17 @@ class _FasterBlocks(TorchFunctionMode):
             result = _HANDLERS[func](self, *args, **kwargs)
             if result is not None:
                 return result
-        return func(*args, **kwargs)
+        if self._last_norm is not None and self._last_norm.is_awaited_by(tensors_in(args)):
+            self._advance_last_norm()
+        result = func(*args, **kwargs)
+        if func in _VIEWS_OR_COPIES and args:
+            self._watch(computed(args[0]), result)
+        return result
 
     def finish(self) -> None:
         self._advance_last_norm()
-        if any(unmapped(tensor)._version != version for tensor, version in self._copied):
-            raise Unsupported("a view of an activation is changed in place")
+        if any(unmapped(tensor)._version != version for tensor, version in self._reshaped):
+            raise Unsupported("an activation is reshaped and then changed in place")
 
     def convolve(
         self,
@@ -160,11 +165,16 @@ class _FasterBlocks(TorchFunctionMode):
             view: Tensor = x.view(*shape)
         except RuntimeError:
             view = x.contiguous().view(*shape)
-            self._copied += [(own, unmapped(own)._version) for own in (x, view)]
+            self._watch(x, view)
         return view
 
     def refuse(self, *_: Any, **__: Any) -> None:
         raise Unsupported("the model or loss calls as_strided")
+
+    def _watch(self, source: Tensor, result: Tensor) -> None:
+        """Whether these two share their memory depends on the layout, and a write would show it."""
+        if source.dim() > 1 and source.shape[2:] != (1, 1):
+            self._reshaped += [(own, unmapped(own)._version) for own in (source, result)]
 
     def _advance_last_norm(self) -> None:
         """Running statistics must advance in order, and even if nothing uses the result."""
@@ -184,6 +194,14 @@ def _are_plain(images: Tensor, *others: Tensor | None) -> bool:
     return not torch.is_autocast_enabled("cpu" if images.is_cpu else "cuda")
 
 
+_VIEWS_OR_COPIES = frozenset(
+    [Tensor.contiguous, Tensor.reshape_as]
+    + [
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("reshape", "flatten", "ravel")
+    ]
+)
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.conv2d: _FasterBlocks.convolve,
     F.batch_norm: _FasterBlocks.normalise,

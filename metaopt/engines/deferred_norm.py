@@ -31,6 +31,11 @@ class NormCall:
         self.latest: Deferred | None = None
         self.has_run = False
 
+    def is_awaited_by(self, operands: Sequence[Tensor]) -> bool:
+        """Whether they hold a running statistic that has yet to advance."""
+        mean, variance = self._running[:2]
+        return self.latest is not None and any(own is mean or own is variance for own in operands)
+
     def run(self, block: Block) -> Tensor:
         if self._versions != [unmapped(operand)._version for operand in self.operands]:
             raise Unsupported("a batch norm's input is changed in place")

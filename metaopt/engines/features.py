@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,9 @@ from metaopt.engines.heads import Tail
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
 from metaopt.engines.loop import SinglePasses
 from metaopt.engines.passes import Held, Passes, reaches
-from metaopt.engines.purity import expecting_purity
+from metaopt.engines.purity import attempting
 from metaopt.engines.randomness import RandomState, rehearsal
+from metaopt.engines.refused_reads import RefusedReads
 from metaopt.engines.runs import Runs
 from metaopt.engines.survey import Survey
 
@@ -28,13 +30,20 @@ class _Call(NamedTuple):
 
 
 @contextmanager
-def _watching(head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
+def _watching(model: nn.Module, head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
     """Records the head's calls, and cuts the graph in front of it."""
     features: list[Tensor] = []
     calls: list[_Call] = []
     versions: list[tuple[Tensor, int]] = []
     entries: list[None] = []  # into a tail's own nn.Sequential, and not yet out of its last layer
     is_autocast = torch.is_autocast_enabled(device.type)
+    # Features that are computed once cannot follow the head's weights, even detached ones.
+    refusal = partial(Unsupported, "the model reads the head's parameters outside the head")
+    reads = RefusedReads(head.parameters(), refusal)
+    reads.is_on = False
+
+    def switch(is_on: bool, *_: object) -> None:
+        reads.is_on = is_on
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or len(args) != 1 or not isinstance(args[0], Tensor):
@@ -43,6 +52,7 @@ def _watching(head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
             raise Unsupported("the model calls the layers of an nn.Sequential by itself")
         if torch.is_autocast_enabled(device.type) != is_autocast:
             raise Unsupported("the model switches autocast on or off")
+        switch(False)
         features.append(args[0])
         versions.append((args[0], args[0]._version))
         return (args[0].detach(),), kwargs
@@ -54,6 +64,7 @@ def _watching(head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
             raise Unsupported("a forward pass does not call the head exactly once")
         calls.append(_Call(features.pop(), output))
         entries.clear()
+        switch(True)
         versions.append((output, output._version))
 
     whole, first, last = (head.whole, head[0], head[-1]) if isinstance(head, Tail) else [head] * 3
@@ -61,6 +72,9 @@ def _watching(head: nn.Module, device: torch.device) -> Iterator[list[_Call]]:
         whole.register_forward_pre_hook(lambda *_: entries.append(None)),
         first.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         last.register_forward_hook(after),
+        model.register_forward_pre_hook(partial(switch, True), prepend=True),
+        model.register_forward_hook(partial(switch, False)),
+        reads,
     ):
         yield calls
     if any(tensor._version != version for tensor, version in versions):
@@ -111,7 +125,7 @@ class HeadSplit:
         self._job, self._head, self._forward = job, head, Forward(job)
         self._reads_queries = reads_queries
         self._indices = {id(param): index for index, param in enumerate(job.survey.params)}
-        with expecting_purity(job.survey, chunk.tasks.device):
+        with attempting("with its head split off", job.survey, chunk.tasks.device):
             self._survey = self._probe(SinglePasses(job, chunk.first()))
         self._own = [self._indices[id(param)] for param in self._survey.params]
 
@@ -164,7 +178,7 @@ class HeadSplit:
         """Those of the support set and, if there is one, of the query set."""
 
         def compute(support_x: Tree, query_x: Tree) -> list[Tensor]:
-            with _watching(self._head, passes.chunk.tasks.device) as calls:
+            with _watching(self._job.survey.model, self._head, passes.chunk.tasks.device) as calls:
                 outputs, statistics = self._forward.support_outputs(support_x)
                 features = [_features(calls, support_x, outputs)]
                 if query_x is not None:
@@ -208,7 +222,7 @@ class HeadSplit:
         with rehearsal(device), Runs(passes).holding(passes.start()) as held:
             random_state, buffers = RandomState(device), _buffer_versions(survey)
             with (
-                _watching(self._head, device) as calls,
+                _watching(survey.model, self._head, device) as calls,
                 survey.model.register_forward_hook(lambda *call: returned.append(call[-1])),
             ):
                 loss = self._forward.support_loss(held.support_x, held.support_y)

@@ -86,3 +86,13 @@ class LinearCalls(TorchFunctionMode):
         self.inputs.append((index, rows))
         self._versions.append(unmapped(rows)._version)
         return outputs
+
+
+class DetachedLinearCalls(LinearCalls):
+    """Only records, and keeps the weights that it sees multiplied out of autograd's graph."""
+
+    def __init__(self, weights: Mapping[int, int]) -> None:
+        super().__init__(weights, {}, (), None)
+
+    def _linear(self, index: int, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return super()._linear(index, x, weight.detach(), bias)

@@ -14,12 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from metaopt._backward_graph import nodes_behind
 from metaopt._trees import Tree, index_tensors
 from metaopt.engines import direct_calls
 from metaopt.engines.batched import BatchedPasses, attempt
 from metaopt.engines.forward import Forward
 from metaopt.engines.job import Chunk, Job, Outcome, Unsupported, Weights
-from metaopt.engines.linear_calls import Factors, LinearCalls
+from metaopt.engines.linear_calls import DetachedLinearCalls, Factors, LinearCalls
 from metaopt.engines.loop import SinglePasses, point_by_point
 from metaopt.engines.randomness import rehearsal
 from metaopt.engines.runs import Runs
@@ -68,13 +69,16 @@ def plan(job: Job, goal: Goal, chunk: Chunk, pays: Callable[[Tensor, int], bool]
         return Plan(goal, [])
     params = job.survey.params
     matrices = {id(p): i for i, p in enumerate(params) if job.rates[i] and p.dim() == 2}
-    with attempt(job, chunk), rehearsal(chunk.tasks.device), torch.no_grad():
+    with attempt(job, chunk), rehearsal(chunk.tasks.device):
         runs = Runs(SinglePasses(job, chunk.first()))
         with (
             runs.holding(runs.start) as held,
-            LinearCalls(matrices, {}, (), None) as seen,
+            DetachedLinearCalls(matrices) as seen,
         ):
-            runs.passes.call(Forward(job).support_loss, *runs.support_batch(held, 0))
+            loss = runs.passes.call(Forward(job).support_loss, *runs.support_batch(held, 0))
+    # The mode sees nothing of TorchScript, but what that reads is in the graph.
+    in_graph = {id(getattr(node, "variable", None)) for node in nodes_behind([loss])}
+    seen.used_otherwise.update(matrices[key] for key in in_graph & matrices.keys())
     calls = [(index, len(rows)) for index, rows in seen.inputs if index not in seen.used_otherwise]
     totals: Counter[int] = Counter()
     for index, rows in calls:

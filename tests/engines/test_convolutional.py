@@ -57,6 +57,19 @@ def view_changed(net, x):
     return y
 
 
+def flattened_changed(net, x):
+    y = net.conv(x)
+    y.flatten(1).relu_()
+    return y
+
+
+def copy_changed(net, x):
+    y = net.conv(x)
+    pixels = y.permute(0, 2, 3, 1).contiguous()
+    pixels += 1
+    return y * pixels.mean()
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -87,10 +100,13 @@ FUSED = {
     "used twice": used_twice,
     "changed in place": changed_in_place,
     "unused norm": unused_norm,
+    "reads its statistics": lambda net, x: (net.norm(x), net.norm.running_var.sum())[1] * x,
 }
 REFUSED = {
     "gradients are off": lambda net, x: Reverse.apply(net.norm(x)),
-    "view of an activation": view_changed,
+    "is reshaped": view_changed,
+    "reshaped and then changed": flattened_changed,
+    "changed in place": copy_changed,
     "as_strided": lambda net, x: net.conv(x).as_strided((len(x), 6, 2, 2), (7, 5, 3, 1)),
     "sets Network.features": records,
 }
@@ -140,8 +156,9 @@ def test_conv4_with_a_group_for_each_run(make, device):
     assert_equal(found, expected, 1e-8)
 
 
-def test_what_it_cannot_follow_is_batched_on_torchs_operators(device):
-    model, tasks = Network(view_changed).to(device, torch.float64), image_tasks(device)
+@pytest.mark.parametrize("block", [view_changed, flattened_changed, copy_changed])
+def test_what_it_cannot_follow_is_batched_on_torchs_operators(block, device):
+    model, tasks = Network(block).to(device, torch.float64), image_tasks(device)
     found, expected = (results(metaopt.MAML, model, tasks, e) for e in ("batched", "loop"))
     assert_equal(found, expected, 1e-9)
 

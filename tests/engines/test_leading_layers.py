@@ -96,7 +96,14 @@ def leaves_weights_for_the_loss(net, x):
     return net.layers(x)
 
 
+def differentiates_itself(net, x):
+    output = net.layers(x.requires_grad_())
+    return output + torch.autograd.grad(output.sum(), x, create_graph=True)[0][:, :2]
+
+
 AWKWARD = {
+    "outside the head": lambda net, x: net.layers(x / net.layers[-1].weight.detach().norm()),
+    "with its head split off it raises": differentiates_itself,
     "by itself": calls_layers_itself,
     "sets Awkward.row_weights": leaves_weights_for_the_loss,
     "changes a buffer": lambda net, x: net.layers(net.normalised(x)),
@@ -119,3 +126,16 @@ def test_what_the_head_alone_would_not_repeat_is_run_whole(reason):
         return learner.closure(tasks)(), gradients_of(own)
 
     assert_equal(results("auto"), results("loop"), 1e-10)
+
+
+def test_the_queries_alone_may_read_the_heads_weights():
+    def forward(net, x):
+        return net.layers(x if len(x) == 6 else x * net.layers[-1].weight.detach().norm())
+
+    model, tasks = Awkward(forward).double(), random_tasks()
+    tasks = metaopt.Tasks(tasks.support_x, tasks.support_y, tasks.query_x[:, :3])
+    found, expected = (
+        metaopt.MAML(model, F.mse_loss, {"layers.[24]": 0.1}, engine=engine).predict(tasks)
+        for engine in ("auto", "loop")
+    )
+    assert_equal(found, expected, 1e-10)

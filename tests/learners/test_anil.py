@@ -25,7 +25,7 @@ FINISHES = {
     "more than its head's output": lambda model, h: model.head(h) + h[:, :2],
     "exactly once": lambda model, h: model.head(model.head(h).repeat(1, 2)),
     "in place": lambda model, h: model.head(h).mul_(2),
-    "depend on the head's parameters": lambda model, h: model.head(h * model.head.weight[0]),
+    "reads the head's parameters": lambda model, h: model.head(h * model.head.weight[0]),
     "a single tensor": lambda model, h: model.head(input=h),
 }
 

@@ -1,7 +1,6 @@
 """Gives each pass its own copies of a model's buffers."""
 
 from collections.abc import Sequence
-from itertools import chain
 from operator import is_
 
 from torch import Tensor, nn
@@ -44,7 +43,7 @@ class BufferCopies:
         return [s for s in self._slots if not s.is_rebuilt(copies[id(s.buffer)], s.buffer.shape)]
 
     def _registered(self) -> list[Tensor | None]:
-        return list(chain.from_iterable(map(dict.values, self._registries)))
+        return [buffer for registry in self._registries for buffer in registry.values()]
 
     def _can_reuse_slots(self) -> bool:
         """Whether the last pass did no more than update the copies in place, as batch norm does."""

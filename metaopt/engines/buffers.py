@@ -21,7 +21,8 @@ class BufferSlot(NamedTuple):
     """The owner's when the slot was made, if the buffer is not persistent."""
 
     def read(self) -> Tensor | None:
-        return self.owner._buffers.get(self.name)
+        buffers = self.owner._buffers  # TorchScript's has no get
+        return buffers[self.name] if self.name in buffers else None  # noqa: SIM401
 
     def write(self, value: Tensor) -> None:
         self.owner._buffers[self.name] = value

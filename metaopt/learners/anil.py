@@ -52,8 +52,8 @@ class ANIL(MAML):
 
     def _job(self) -> Job:
         job = super()._job()
-        try:
-            job.head = self.model.get_submodule(self.head)
+        try:  # TorchScript has no get_submodule
+            job.head = nn.Module.get_submodule(self.model, self.head)
         except AttributeError as error:
             raise ValueError(f"the model has no head named {self.head!r}") from error
         own = {id(param) for param in job.head.parameters()}

@@ -18,7 +18,8 @@ class LoadWatch:
         watched = set(map(id, params))
         for module in model.modules():
             if names := [name for name, own in module._parameters.items() if id(own) in watched]:
-                module.register_load_state_dict_pre_hook(_Hook(self, names))
+                # TorchScript's modules run such hooks, but have no method to register one.
+                nn.Module._register_load_state_dict_pre_hook(module, _Hook(self, names), True)
 
     def has_model_alone_been_loaded(self) -> bool:
         """Since the learner's last call. Once true, it stays so until a learner is loaded."""

@@ -64,3 +64,10 @@ def test_what_would_get_no_gradient_is_refused():
     tasks.support_y.requires_grad_()
     with pytest.raises(ValueError, match="targets require gradients"):
         metaopt.MAML(small_mlp(), F.mse_loss)(tasks)
+
+
+def test_adapt_refuses_a_copy_that_would_read_the_original():
+    model, tasks = small_mlp(), random_tasks()
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+    with pytest.raises(ValueError, match="reading the original's weights"):
+        metaopt.MAML(model, F.mse_loss).adapt(tasks.support_x[0], tasks.support_y[0])

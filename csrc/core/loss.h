@@ -73,17 +73,23 @@ METAOPT_DEVICE void exponentiate(const Team& team, const Prediction<T>& batch, M
 }
 
 // Writes the gradient of the mean KL divergence from the distributions that exponentiate() has left
-// in the targets.
+// in the targets. Under a loss without labels, every row counts.
 template <class Team, class T>
-METAOPT_DEVICE void differentiate_divergence(const Team& team, const Prediction<T>& batch) {
+METAOPT_DEVICE void differentiate_divergence(const Team& team, const Loss& loss,
+                                             const Prediction<T>& batch) {
+  const auto counts = [&](int row) {
+    return loss.kind != LossKind::kCrossEntropy || batch.is_counted(row);
+  };
+  const T rows = team.sum(batch.rows, [&](int row) { return T(counts(row)); });
   const Matrix<T> gradient = batch.gradient;
   exponentiate(team, batch, gradient);
   team.for_each(batch.rows, [&](int row) {
-    const T own = 1 / (batch.rows * row_sum(gradient, row, batch.cols));
-    const T wanted = 1 / (batch.rows * row_sum(batch.targets, row, batch.cols));
+    const T own = 1 / (rows * row_sum(gradient, row, batch.cols));
+    const T wanted = 1 / (rows * row_sum(batch.targets, row, batch.cols));
+    const int cols = counts(row) ? batch.cols : 0;
     for (int col = 0; col < gradient.row_stride; ++col) {
       gradient(row, col) =
-          col < batch.cols ? own * gradient(row, col) - wanted * batch.targets(row, col) : T(0);
+          col < cols ? own * gradient(row, col) - wanted * batch.targets(row, col) : T(0);
     }
   });
 }

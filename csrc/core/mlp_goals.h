@@ -53,7 +53,7 @@ METAOPT_DEVICE T bootstrapped_gradient(const TaskRun<Team, T>& run, const Batch<
     mlp.forward(batch.rows, target, true);
     exponentiate(mlp.team, batch, batch.targets);
     mlp.forward(batch.rows, adapted, true);
-    differentiate_divergence(mlp.team, batch);
+    differentiate_divergence(mlp.team, queries.loss, batch);
     mlp.backward(batch.rows, adapted, run.seed());
     run.finish_batch(batch.rows, run.query_gradient);
   } else {

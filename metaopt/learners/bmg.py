@@ -1,12 +1,16 @@
 """Bootstrapped meta-gradients."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from metaopt._checks import check_count
 from metaopt.data.tasks import Tasks
+from metaopt.engines.forward import Forward
 from metaopt.engines.goals import Aim, known
 from metaopt.engines.job import Job, Weights
 from metaopt.engines.runs import Method, Runs
@@ -28,8 +32,9 @@ class BMG(Learner):
         "kl": the mean over the queries of KL(softmax of t's outputs || softmax of u's)
         "l2": |u - t|^2 / 2
 
-    With one target step, the second is `inner_lr` times MAML's. A task's loss is its query loss at
-    u. Under `STORM` it is VR-BMG.
+    The first leaves out queries whose label is the cross-entropy's `ignore_index`. With one target
+    step, the second is `inner_lr` times MAML's. A task's loss is its query loss at u. Under `STORM`
+    it is VR-BMG.
 
     Args:
         target_steps: The steps from u to t.
@@ -86,19 +91,41 @@ def bootstrapped_gradient(
     adapted = runs.adapt(keep_path=True, average=False)
     target = runs.adapt_to_queries(adapted.weights, target_steps)
     if matches_outputs:
-        _, gradient = runs.compare(adapted.weights, target.weights, _divergence)
+        _, gradient = runs.compare(
+            adapted.weights, target.weights, partial(_divergence, Forward(runs.job))
+        )
     else:
         gradient = list(torch._foreach_sub(adapted.weights, target.weights))
     return target.first_loss, runs.pull_back(adapted, gradient)
 
 
-def _divergence(outputs: Any, wanted: Any, y: Any) -> Tensor:
+def _divergence(forward: Forward, outputs: Any, wanted: Any, y: Any) -> Tensor:
     logits, wanted = getattr(outputs, "logits", outputs), getattr(wanted, "logits", wanted)
     classes = _class_dimension(logits, y)
     probabilities: Tensor = wanted.softmax(classes)
     # The target's entropy is left out: it has no gradient. An impossible class adds nothing.
     log_found = torch.where(probabilities > 0, logits.log_softmax(classes), 0)
-    return -(probabilities * log_found).sum(classes).mean()
+    by_query: Tensor = -(probabilities * log_found).sum(classes)
+    with _IgnoredLabel(by_query.numel()) as ignored, torch.no_grad():
+        forward.loss(outputs, y)
+    if ignored.label is None or not (isinstance(y, Tensor) and y.shape == by_query.shape):
+        return by_query.mean()
+    is_counted: Tensor = y != ignored.label
+    return by_query.where(is_counted, 0).sum() / is_counted.sum().clamp(min=1)
+
+
+class _IgnoredLabel(TorchFunctionMode):
+    """Finds the `ignore_index` of a loss that has a label for each of `queries`."""
+
+    def __init__(self, queries: int) -> None:
+        super().__init__()
+        self._queries = queries
+        self.label: int | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.cross_entropy, F.nll_loss) and args[1].numel() == self._queries:
+            self.label = kwargs["ignore_index"]
+        return func(*args, **(kwargs or {}))
 
 
 def _class_dimension(logits: Any, y: Any) -> int:

@@ -228,3 +228,18 @@ def test_kl_matching_refuses_a_single_output():
     learner = metaopt.BMG(metaopt.models.mlp([1, 4, 1]), F.mse_loss, matching="kl")
     with pytest.raises(ValueError, match="two classes or more"):
         learner(next(iter(metaopt.data.Sinusoids())))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("ignored", [-100, 255])
+def test_kl_matching_leaves_out_ignored_queries(ignored, engine, device):
+    model, tasks = small_mlp(device), random_tasks(device)
+    support = tasks.support_x, tasks.support_y.argmax(-1)
+    x, y = tasks.query_x, tasks.query_y.argmax(-1)
+    learner = metaopt.BMG(model, partial(F.cross_entropy, ignore_index=ignored), 0.1, engine=engine)
+
+    def meta_gradient(*queries):
+        return learner.closure(metaopt.Tasks(*support, *queries))(), gradients_of(model)
+
+    padded = F.pad(x, (0, 0, 0, 3), value=5.0), F.pad(y, (0, 3), value=ignored)
+    assert_equal(meta_gradient(*padded), meta_gradient(x, y), 1e-12)

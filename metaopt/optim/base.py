@@ -240,7 +240,9 @@ class VarianceReduced(Optimizer):
         if self._skips.record(skip):
             return skip
         if self._gradient_observer is not None and not skip:
-            self._gradient_observer(list(current.values()))
+            own = {id(param) for group in self.param_groups for param in group["params"]}
+            if observed := [gradient for key, gradient in current.items() if key in own]:
+                self._gradient_observer(observed)
 
         for group in self.param_groups:
             operands = self._operands(group, current, previous, skip)

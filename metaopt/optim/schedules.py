@@ -26,7 +26,8 @@ class PolynomialSchedule(LRScheduler):
 
     def __init__(self, optimizer: Optimizer, offset: float = 100.0, last_epoch: int = -1) -> None:
         self.offset = check_positive("offset", offset)
-        super().__init__(_checked(optimizer), last_epoch)
+        self.base_gammas = [float(group["gamma"]) for group in _checked(optimizer).param_groups]
+        super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float | Tensor]:
         # Relative to the last step, so that it chains with other schedulers.
@@ -35,6 +36,13 @@ class PolynomialSchedule(LRScheduler):
         for group in self.optimizer.param_groups:
             group["gamma"] *= decay**2
         return [group["lr"] * decay for group in self.optimizer.param_groups]
+
+    def _get_closed_form_lr(self) -> list[float | Tensor]:
+        # SequentialLR starts a schedule through this, whatever rate the last one has left.
+        decay = (1 + self.last_epoch / self.offset) ** (-1 / 3)
+        for group, gamma in zip(self.optimizer.param_groups, self.base_gammas, strict=True):
+            group["gamma"] = gamma * decay**2
+        return [lr * decay for lr in self.base_lrs]
 
 
 class AdaptiveSchedule(LRScheduler):
@@ -71,6 +79,8 @@ class AdaptiveSchedule(LRScheduler):
         return float(self.k / (self.w + self.squared_norms) ** (1 / 3))
 
     def _observe(self, gradients: list[Tensor]) -> None:
+        if self.last_epoch < 0:  # a SequentialLR has not come to this schedule yet
+            return
         norms = torch._foreach_norm(gradients, dtype=torch.float64)
         self.squared_norms += torch.stack(list(map(whole, norms))).square().sum().item()
         for group in self.optimizer.param_groups:

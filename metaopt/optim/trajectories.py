@@ -13,7 +13,7 @@ from metaopt.engines.randomness import rehearsal
 from metaopt.learners.closure import Gradients
 from metaopt.ops.library import compute_dtype
 from metaopt.ops.multi_tensor import inner_step_
-from metaopt.optim.passes import put_gradients, read_gradients
+from metaopt.optim.passes import Bystanders, put_gradients, read_gradients
 
 
 class Paths(NamedTuple):
@@ -81,7 +81,7 @@ def run_trajectories(
             taken = 0
             for batch in islice(task, steps):
                 if previous_path is not None:
-                    with rehearsal(params[0].device):
+                    with rehearsal(params[0].device), Bystanders(params):
                         previous_path.step(closure, batch, parked)
                     buffers.restore()
                 loss = current_path.step(closure, batch, parked)

@@ -4,12 +4,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.lr_scheduler import ConstantLR, SequentialLR
 
+import metaopt
 from metaopt.optim import STORM, AdaptiveSchedule, PolynomialSchedule
 from tests import oracles
 from tests.helpers import (
     assert_same_model,
     random_batch,
+    random_tasks,
     small_mlp,
     step_with_closure,
     step_with_previous,
@@ -75,3 +78,31 @@ def test_misuse_is_refused():
     AdaptiveSchedule(optimizer)
     with pytest.raises(RuntimeError, match=r"use step\(closure\)"):
         step_with_previous(model, optimizer, *random_batch())
+
+
+@pytest.mark.parametrize("kind", [PolynomialSchedule, AdaptiveSchedule])
+def test_after_a_warm_up_a_schedule_starts_from_its_beginning(kind):
+    def settings(warm_up):
+        weight = torch.zeros(2, requires_grad=True)
+        optimizer, used = STORM([weight], 0.1), []
+        if warm_up:
+            stages = [ConstantLR(optimizer, 0.01, warm_up), kind(optimizer)]
+        schedule = SequentialLR(optimizer, stages, [warm_up]) if warm_up else kind(optimizer)
+        for _ in range(warm_up + 3):
+            optimizer.step(lambda: (optimizer.zero_grad(), weight.sum().backward()))
+            used.append([optimizer.param_groups[0][key] for key in ("lr", "gamma")])
+            schedule.step()
+        return torch.tensor(used)
+
+    alone, warmed = settings(0), settings(2)
+    torch.testing.assert_close(warmed[:2, 0], torch.full((2,), 1e-3))
+    torch.testing.assert_close(warmed[2:], alone)
+
+
+def test_the_adaptive_rate_counts_only_the_optimizers_gradients():
+    model = small_mlp()
+    optimizer = STORM(model[0].parameters(), 0.1)
+    schedule = AdaptiveSchedule(optimizer)
+    optimizer.step(metaopt.MAML(model, F.mse_loss).closure(random_tasks()))
+    expected = sum(float(param.grad.square().sum()) for param in model[0].parameters())
+    assert schedule.squared_norms == pytest.approx(expected)

@@ -228,3 +228,15 @@ def test_bad_calls_name_their_cause(arguments, error, message):
     step("closure", model, optimizer, random_tasks())
     with nothing_changes(model, optimizer), pytest.raises(error, match=message):
         optimizer.step(*arguments(model))
+
+
+def test_another_optimizers_parameters_get_the_current_paths_gradient_alone():
+    model, (x, y) = small_mlp(), random_batch()
+    optimizer, other = VRReptile(model[0].parameters(), 0.1, 0.1, 1), model[2].bias
+    for _ in range(2):
+        (expected,) = torch.autograd.grad(F.mse_loss(model(x), y), other)
+        other.grad = None
+        optimizer.step(lambda: F.mse_loss(model(x), y).backward())
+        assert_equal(other.grad, expected)
+    optimizer.step(metaopt.TaskLoss(model, F.mse_loss), random_tasks())
+    assert_equal(other.grad, expected)

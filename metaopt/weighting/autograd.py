@@ -139,6 +139,11 @@ def _scalars(losses: Tensor | Sequence[Tensor]) -> list[Tensor]:
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
                 raise ValueError(f"losses[{index}] must be a tensor of one number, not {found}")
+        node = losses.grad_fn if isinstance(losses, Tensor) else None
+        if node is not None and node.name() == "StackBackward0":
+            # Stacking has made the constants among them look like the others.
+            pairs = zip(scalars, node.next_functions, strict=True)
+            scalars = [loss if source else loss.detach() for loss, (source, _) in pairs]
         return [loss.reshape(()) for loss in scalars]
 
 

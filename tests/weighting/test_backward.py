@@ -110,3 +110,9 @@ def test_a_task_that_the_batch_lacks_is_left_out():
     w = torch.zeros(2, requires_grad=True)
     weights = backward([2 * w[0], torch.zeros(()), w[1]], [w], MGDA())
     assert_equal((weights, w.grad), (torch.tensor([0.2, 0, 0.8]), torch.tensor([0.4, 0.8])), 1e-6)
+
+
+def test_a_constant_is_left_out_of_stacked_losses():
+    w = torch.zeros(2, requires_grad=True)
+    weights = backward(torch.stack([2 * w[0], torch.tensor(0.0), w[1]]), [w], MGDA())
+    assert_equal((weights, w.grad), (torch.tensor([0.2, 0, 0.8]), torch.tensor([0.4, 0.8])), 1e-6)

@@ -34,6 +34,10 @@ def fixed_point(update: Map, solution: Tensor, slack: Tensor, *args: Tensor) -> 
     return result
 
 
+def has_saved_tensor_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """Hooks, such as activation checkpointing's, are not meant for a solver's own small graphs.

@@ -68,8 +68,13 @@ class Lifted:
 
     def __init__(self, function: Function, point: Tensor) -> None:
         self._function = function
-        self.output, first = _call(function, point.detach(), Tensor.detach)
-        second = _call(function, point.detach(), Tensor.detach)[1] if first else []
+        # The first call may fill a cache, which must keep its graph.
+        self.output, first = _call(function, point.detach(), lambda own: own)
+        second: list[Tensor] = []
+        if first:
+            self.output, second = _call(function, point.detach(), Tensor.detach)
+        if list(map(id, first)) != list(map(id, second)):
+            first = _call(function, point.detach(), Tensor.detach)[1]
         if len(first) != len(second):
             raise ValueError(f"{function} must do the same thing every time it is called")
         # What differs between two calls was made inside, by something that the mode cannot see.

@@ -3,8 +3,14 @@
 import torch
 from torch import Tensor
 
+from metaopt._backward_graph import nodes_behind
 from metaopt.nn._descent import Solution, descend
-from metaopt.nn._implicit import fixed_point, opaque, without_saved_tensor_hooks
+from metaopt.nn._implicit import (
+    fixed_point,
+    has_saved_tensor_hooks,
+    opaque,
+    without_saved_tensor_hooks,
+)
 from metaopt.nn._lift import Function, Lifted, has_graph
 
 
@@ -20,7 +26,7 @@ class ProxProblem:
     def solve(self, max_iterations: int) -> Solution:
         """All its tensors are constants."""
         z = self.z
-        with torch.no_grad():
+        with without_saved_tensor_hooks():
             project = Lifted(self.project, z)
             start = project.output
             if not isinstance(start, Tensor) or (start.shape, start.dtype) != (z.shape, z.dtype):
@@ -52,20 +58,32 @@ class ProxProblem:
         split = len(regularizer.tensors)
 
         def update(x: Tensor, step: Tensor, z: Tensor, *tensors: Tensor) -> Tensor:
-            slope = torch.func.grad(lambda x: penalty(x, tensors[:split]).sum())(x)
-            return projected(x - step * (lam * (x - z) + slope), tensors[split:])
+            slope = torch.func.grad(lambda x: _unscripted(penalty(x, tensors[:split])).sum())(x)
+            return _unscripted(projected(x - step * (lam * (x - z) + slope), tensors[split:]))
 
         args = solution.step, self.z, *regularizer.tensors, *project.tensors
         if torch.is_grad_enabled() and (regularizer.may_read_more() or project.may_read_more()):
             with without_saved_tensor_hooks():
                 _check_is_constant(update(solution.x, *(arg.detach() for arg in args)))
-        return fixed_point(update, solution.x, solution.slack, *args)
+        # A hook may round what is saved, and the solution would then seem to have moved.
+        slack = solution.slack + torch.inf if has_saved_tensor_hooks() else solution.slack
+        return fixed_point(update, solution.x, slack, *args)
+
+
+def _unscripted(result: Tensor) -> Tensor:
+    """`torch.func` takes the gradient of TorchScript's optimised graphs for a constant."""
+    if torch._C._are_functorch_transforms_active():
+        with torch._C.DisableTorchFunction():
+            names = [node.name() for node in nodes_behind([result])]
+        if any("DifferentiableGraph" in name for name in names):
+            raise ValueError("Prox cannot be differentiated through TorchScript: use eager code")
+    return result
 
 
 def _check_is_constant(result: Tensor) -> None:
     if has_graph(result):
         raise ValueError(
-            "Prox's regularizer or projection hands a tensor that requires a gradient straight to "
-            "TorchScript or an autograd.Function, where it would get none: use the eager module, "
-            "or pass tensor.clone()"
+            "Prox's regularizer or projection reads a tensor that requires a gradient inside "
+            "TorchScript, an autograd.Function or another Prox, where it would get none: use plain "
+            "torch operations, or give the function tensor.clone() as an argument"
         )

@@ -208,7 +208,8 @@ class Scale(torch.autograd.Function):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_gradient_is_refused_rather_than_lost():
+@pytest.mark.parametrize("is_optimised", [False, True])
+def test_a_gradient_is_refused_rather_than_lost(is_optimised):
     z, weight = torch.randn(2, 3), torch.ones((), requires_grad=True)
     scripted = torch.jit.script(Softplus(3))
     for regularizer, project in [
@@ -216,12 +217,21 @@ def test_a_gradient_is_refused_rather_than_lost():
         (lambda x: 2 * scripted(x), None),
         (torch.sum, lambda x: Scale.apply(x, weight)),
     ]:
-        with pytest.raises(ValueError, match="would get none"):
-            prox(z, regularizer, 1.0, project)
-        with torch.no_grad():
-            prox(z, regularizer, 1.0, project)
-    frozen = torch.jit.script(Softplus(3).requires_grad_(False))
-    assert prox(z.requires_grad_(), frozen).requires_grad
+        with torch.jit.optimized_execution(is_optimised):
+            with pytest.raises(ValueError, match="TorchScript"):
+                prox(z, regularizer, 1.0, project)
+            with torch.no_grad():
+                prox(z, regularizer, 1.0, project)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_frozen_torchscript_is_refused_rather_than_taken_for_linear():
+    z = torch.randn(2, 3, requires_grad=True)
+    scripted = torch.jit.script(Softplus(3).requires_grad_(False))
+    for _ in range(3):  # by then TorchScript has optimised it
+        scripted(z)
+    with pytest.raises(ValueError, match="through TorchScript"):
+        prox(z, scripted).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -257,3 +267,24 @@ def test_a_function_that_changed_before_the_backward_pass_is_refused(changed, cr
     settings[changed] *= 1.01
     with pytest.raises(RuntimeError, match="they have changed"):
         torch.autograd.grad(x, z, create_graph=create_graph)
+
+
+def test_a_tensor_that_is_cached_at_its_first_use_keeps_its_graph(device):
+    z = torch.randn(5, 4, device=device)
+    probabilities = torch.rand(4, device=device, requires_grad=True)
+
+    def gradient(is_cached):
+        prior = torch.distributions.Categorical(probs=probabilities)
+        if is_cached:
+            assert prior.logits.requires_grad
+        x = prox(z, lambda x: -(x.softmax(1) * prior.logits).sum())
+        return torch.autograd.grad(x.square().sum() + prior.logits[0], probabilities)
+
+    assert_close(gradient(is_cached=False), gradient(is_cached=True))
+
+
+def test_activations_may_be_saved_in_a_lower_precision(device):
+    z = torch.randn(5, 4, device=device, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        x = prox(z, lambda x: x.square().sum())
+    assert_close(torch.autograd.grad(x.sum(), z)[0], torch.full_like(z, 1 / 3), atol=1e-2, rtol=0)

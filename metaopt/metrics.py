@@ -1,5 +1,6 @@
 """Scores of one task, for `evaluate`. Each says which direction is better."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,9 @@ def _accuracy(logits: Tensor, y: Tensor) -> Tensor:
         raise ValueError(f"accuracy needs [rows, classes] logits, not {tuple(logits.shape)}")
     predicted = logits.argmax(1)
     _check_shapes(predicted, y)
-    return (predicted == y).float().mean()
+    is_labelled = y >= 0
+    hits = (predicted == y).float().masked_fill(logits.isnan().any(1) & is_labelled, math.nan)
+    return hits.sum() / is_labelled.sum()
 
 
 def _mse(output: Tensor, y: Tensor) -> Tensor:
@@ -39,7 +42,10 @@ def _mse(output: Tensor, y: Tensor) -> Tensor:
 
 
 accuracy = Metric(_accuracy, higher_is_better=True)
-"""The share of rows whose largest logit is their label's."""
+"""The share of rows whose largest logit is their label's.
+
+Rows with a negative label, such as -100, do not count. NaN logits give NaN, not chance.
+"""
 
 mse = Metric(_mse, higher_is_better=False)
 """The mean squared error."""

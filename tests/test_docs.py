@@ -22,6 +22,8 @@ MARKS = {"gpu.md": pytest.mark.cuda, "training-loops.md": pytest.mark.cuda}
     "page", [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if BLOCKS[p]]
 )
 def test_code_blocks_run(page):
+    if page.name == "migrating.md":
+        pytest.importorskip("higher")  # which also silences the warnings that its source raises
     namespace = {"__name__": "manual"}
     for block in BLOCKS[page]:
         exec(compile(block, page.name, "exec"), namespace)

@@ -74,3 +74,11 @@ def test_a_model_or_a_metric_s_name_is_refused_by_name():
         metaopt.evaluate(model, random_tasks(), F.mse_loss)
     with pytest.raises(TypeError, match=r"metaopt\.metrics\.accuracy, not 'accuracy'"):
         metaopt.evaluate(metaopt.MAML(model, F.mse_loss), random_tasks(), "accuracy")
+
+
+def test_accuracy_leaves_out_padding_and_shows_divergence():
+    logits, y = torch.eye(4), torch.tensor([0, 1, 0, -100])
+    logits[3] = torch.nan
+    assert metrics.accuracy(logits, y) == pytest.approx(2 / 3)
+    logits[0, 1] = torch.nan
+    assert metrics.accuracy(logits, y).isnan()

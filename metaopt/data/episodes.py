@@ -1,6 +1,7 @@
 """Few-shot classification tasks drawn from a labelled data set."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -50,11 +51,13 @@ class Episodes(TaskSampler):
         batches: int = 1000,
         seed: int = 0,
         *,
-        classes: ArrayLike | None = None,
+        classes: ArrayLike | Set[Any] | None = None,
     ) -> None:
         super().__init__(tasks_per_batch, batches, seed)
         # A pandas column would look rows up by its index, but labels go by position.
         self.x = x.tolist() if hasattr(x, "iloc") else x  # type: ignore[union-attr]
+        if isinstance(self.x, list | tuple) and self.x and _are_numbers(self.x[0]):
+            raise TypeError("x's rows are lists or tuples of numbers: pass torch.tensor(x)")
         self.ways = check_count("ways", ways)
         self.shots = check_count("shots", shots)
         self.queries = check_count("queries", queries, least=0)
@@ -127,12 +130,16 @@ def split_classes(labels: ArrayLike, sizes: Sequence[float], seed: int = 0) -> l
     return [np.sort(part) for part in np.split(shuffled, ends[:-1].astype(int))]
 
 
+def _are_numbers(row: object) -> bool:
+    return isinstance(row, list | tuple) and all(isinstance(own, Number) for own in row)
+
+
 def _as_array(values: ArrayLike) -> NDArray[Any]:
     return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
 
 
 def _members_by_class(
-    labels: NDArray[Any], classes: ArrayLike | None
+    labels: NDArray[Any], classes: ArrayLike | Set[Any] | None
 ) -> dict[Any, NDArray[np.intp]]:
     if labels.dtype.kind == "f" and np.isnan(labels).any():
         raise ValueError(f"{np.isnan(labels).sum()} labels are NaN: leave those examples out")
@@ -141,7 +148,7 @@ def _members_by_class(
     members = dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
     if classes is None:
         return members
-    chosen = np.unique(_as_array(classes)).tolist()
+    chosen = np.unique(_as_array(list(classes) if isinstance(classes, Set) else classes)).tolist()
     if unknown := [label for label in chosen if label not in members]:
         raise ValueError(f"classes names labels that no example has: {unknown[:5]}")
     return {label: members[label] for label in chosen}

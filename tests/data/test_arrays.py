@@ -29,3 +29,14 @@ def test_a_learner_adapts_to_arrays():
     learner = metaopt.MAML(small_mlp(widths=(3, 4, 3)), F.mse_loss)
     expected = learner.adapt(torch.tensor(X[0]), torch.tensor(Y[0]))
     assert_same_model(learner.adapt(X[0], Y[0]), expected, 0)
+
+
+@pytest.mark.parametrize("row", [(0.5, 1.5), [0.5, 1.5, 2.5]])
+def test_rows_of_python_numbers_are_refused(row):
+    with pytest.raises(TypeError, match=r"torch\.tensor\(x\)"):
+        metaopt.data.Episodes([row] * 20, [0, 1] * 10, ways=2, shots=1, queries=1)
+
+
+def test_classes_may_be_a_set():
+    episodes = metaopt.data.Episodes(torch.ones(20, 1), np.arange(20) % 5, 2, 1, 1, classes={1, 3})
+    assert set(next(iter(episodes)).classes[0]) == {1, 3}

@@ -1,6 +1,7 @@
 """The two passes of a step: their order, their random draws, and what may act between them."""
 
 import copy
+import gc
 import random
 
 import numpy as np
@@ -394,6 +395,9 @@ def test_gradients_that_are_views_of_ddp_buckets(step):
             batch = random_batch()
             step(wrapped, optimizer, *batch)
             step(twin, twin_optimizer, *batch)
+        # If DDP outlives the group, it joins gloo's threads with the GIL held, and can hang.
+        del wrapped
+        gc.collect()
     finally:
         dist.destroy_process_group()
     assert_same_model(model, twin)

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from metaopt._trees import Tree, holds_objects, tensors_in
+from metaopt._trees import Tree, holds_objects
 from metaopt.engines.batch_norm import BatchNorm
 from metaopt.engines.batched import BatchedPasses
 from metaopt.engines.checkpointing import may_run_again
-from metaopt.engines.deferred_norm import Deferred, NormCall, computed, pair, requires_grad
+from metaopt.engines.deferred_norm import Deferred, NormCall, computed, pair
 from metaopt.engines.job import Job, Unsupported
 from metaopt.engines.loop import SinglePasses
 from metaopt.engines.passes import Buffers, Passes
-from metaopt.ops.channel_folding import is_mapped, unmapped
+from metaopt.ops.channel_folding import is_mapped, requires_grad, unmapped
 from metaopt.ops.convolution import Geometry, convolution
 from metaopt.ops.images import channels_last
 from metaopt.ops.library import has_kernels
@@ -99,7 +99,7 @@ class _FasterBlocks(TorchFunctionMode):
             result = _HANDLERS[func](self, *args, **kwargs)
             if result is not None:
                 return result
-        if self._last_norm is not None and self._last_norm.is_awaited_by(tensors_in(args)):
+        if self._last_norm is not None and self._last_norm.is_awaited_by(args):
             self._advance_last_norm()
         result = func(*args, **kwargs)
         if func in _VIEWS_OR_COPIES and args:

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from metaopt._trees import Tree
+from metaopt._trees import Tree, tensors_in
 from metaopt.engines.checkpointing import may_run_again
 from metaopt.engines.job import Unsupported
 from metaopt.engines.questions import QUESTIONS
-from metaopt.ops.channel_folding import unmapped
+from metaopt.ops.channel_folding import requires_grad, unmapped
 from metaopt.ops.norm_block import Block, Running, norm_block
 
 
@@ -31,10 +31,12 @@ class NormCall:
         self.latest: Deferred | None = None
         self.has_run = False
 
-    def is_awaited_by(self, operands: Sequence[Tensor]) -> bool:
+    def is_awaited_by(self, arguments: Tree) -> bool:
         """Whether they hold a running statistic that has yet to advance."""
+        if self.latest is None:
+            return False
         mean, variance = self._running[:2]
-        return self.latest is not None and any(own is mean or own is variance for own in operands)
+        return any(own is mean or own is variance for own in tensors_in(arguments))
 
     def run(self, block: Block) -> Tensor:
         if self._versions != [unmapped(operand)._version for operand in self.operands]:
@@ -100,12 +102,6 @@ class Deferred(Tensor):
     def is_open(self) -> bool:
         is_same_mode = torch.is_grad_enabled() == self.call.has_gradients
         return self.value is None and is_same_mode and not may_run_again()
-
-
-def requires_grad(tensor: Tensor) -> bool:
-    """Under vmap too, where the model itself may not ask."""
-    with torch._C.DisableTorchFunction():
-        return unmapped(tensor).requires_grad
 
 
 def computed(tree: Tree) -> Tree:

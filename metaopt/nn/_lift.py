@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from metaopt._trees import map_tensors, tensors_in
-from metaopt.ops.channel_folding import unmapped
+from metaopt.ops.channel_folding import requires_grad
 from metaopt.ops.precision import working_dtype
 
 Function = Callable[[Tensor], Tensor]
@@ -52,12 +51,6 @@ def _call(function: Function, x: Tensor, replace: Function) -> tuple[Tensor, lis
         return function(argument), mode.outside
 
 
-def has_graph(tensor: Tensor) -> bool:
-    """`requires_grad`, even under vmap."""
-    with torch._C.DisableTorchFunction():
-        return unmapped(tensor).requires_grad
-
-
 class Lifted:
     """A function as it behaves at one point.
 
@@ -84,7 +77,7 @@ class Lifted:
 
     def may_read_more(self) -> bool:
         """Whether something that requires a gradient got past the substitution."""
-        return any(map(has_graph, [self.output, *self._unseen]))
+        return any(map(requires_grad, [self.output, *self._unseen]))
 
     def anywhere_now(self, values: Sequence[Tensor]) -> Function:
         """Reads `values` for `tensors` at any point, but only while the function holds those."""

@@ -11,7 +11,8 @@ from metaopt.nn._implicit import (
     opaque,
     without_saved_tensor_hooks,
 )
-from metaopt.nn._lift import Function, Lifted, has_graph
+from metaopt.nn._lift import Function, Lifted
+from metaopt.ops.channel_folding import requires_grad
 
 
 class ProxProblem:
@@ -81,7 +82,7 @@ def _unscripted(result: Tensor) -> Tensor:
 
 
 def _check_is_constant(result: Tensor) -> None:
-    if has_graph(result):
+    if requires_grad(result):
         raise ValueError(
             "Prox's regularizer or projection reads a tensor that requires a gradient inside "
             "TorchScript, an autograd.Function or another Prox, where it would get none: use plain "

@@ -61,3 +61,9 @@ def unmapped(tensor: Tensor) -> Tensor:
     while torch._C._functorch.is_batchedtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """Under vmap too, where the model itself may not ask."""
+    with torch._C.DisableTorchFunction():
+        return unmapped(tensor).requires_grad

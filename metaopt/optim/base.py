@@ -163,6 +163,9 @@ class VarianceReduced(Optimizer):
                 state.update(fitted_state(param, state))
         return params
 
+    def _parameter_ids(self) -> set[int]:
+        return {id(param) for group in self.param_groups for param in group["params"]}
+
     def _notice_compilation(self, params: list[Tensor]) -> None:
         """Must come before the user's passes, whose buffers would otherwise go unprotected."""
         compiled.refresh(params if self._progress.is_new else ())
@@ -240,7 +243,7 @@ class VarianceReduced(Optimizer):
         if self._skips.record(skip):
             return skip
         if self._gradient_observer is not None and not skip:
-            own = {id(param) for group in self.param_groups for param in group["params"]}
+            own = self._parameter_ids()
             if observed := [gradient for key, gradient in current.items() if key in own]:
                 self._gradient_observer(observed)
 

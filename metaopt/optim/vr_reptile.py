@@ -194,7 +194,7 @@ class VRReptile(VarianceReduced):
                 job, batch = self._job(task_loss), SharedBatch(ranks, tasks, task_loss)
             self._replica.align(ranks, task_loss)
             outcome = batch.run(job, self._run)
-        own = {id(param) for group in self.param_groups for param in group["params"]}
+        own = self._parameter_ids()
         others = [param for param in job.survey.params if id(param) not in own]
         kept = read_gradients(others)
         result = deliver(job, outcome, outcome.buffers.commit)
